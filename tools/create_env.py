@@ -1,0 +1,41 @@
+"""Create a conda environment from environment.yml without conda.
+
+Usage: create_env.py ENVIRONMENT_YML PREFIX. Needs py-rattler and PyYAML; `env.sh` provides them.
+"""
+
+import asyncio
+import subprocess
+import sys
+from pathlib import Path
+
+import yaml
+from rattler import VirtualPackage, install, solve
+
+# Pinned for pip, which would otherwise be free to swap in PyPI builds that Detectron2 cannot load.
+BINARY_STACK = ("torch", "torchvision")
+
+
+async def install_conda_packages(channels: list[str], specs: list[str], prefix: Path) -> None:
+    records = await solve(channels, specs, virtual_packages=VirtualPackage.detect())
+    await install(records, prefix, show_progress=sys.stderr.isatty())
+
+
+def install_pip_packages(requirements: list[str], prefix: Path, project: Path) -> None:
+    pip = [str(prefix / "bin" / "python"), "-m", "pip"]
+    installed = subprocess.check_output([*pip, "list", "--format=freeze"], text=True).split()
+    pins = [line for line in installed if line.split("==")[0] in BINARY_STACK]
+    arguments = [word for requirement in requirements for word in requirement.split()]
+    subprocess.check_call([*pip, "install", "--quiet", *pins, *arguments], cwd=project)
+
+
+def main(environment_file: Path, prefix: Path) -> None:
+    environment = yaml.safe_load(environment_file.read_text())
+    entries = environment["dependencies"]
+    specs = [entry for entry in entries if isinstance(entry, str)]
+    requirements = [line for entry in entries if isinstance(entry, dict) for line in entry["pip"]]
+    asyncio.run(install_conda_packages(environment["channels"], specs, prefix))
+    install_pip_packages(requirements, prefix, environment_file.parent)
+
+
+if __name__ == "__main__":
+    main(*(Path(argument).absolute() for argument in sys.argv[1:]))
