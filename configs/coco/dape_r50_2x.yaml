@@ -1,0 +1,4 @@
+_BASE_: dape_r50_1x.yaml
+SOLVER:
+  STEPS: [146600]
+  MAX_ITER: 175920

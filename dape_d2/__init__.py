@@ -1,0 +1,9 @@
+"""DAPE detectors for Detectron2. Importing the package registers its models and backbones."""
+
+from .config import add_dape_config, load_config
+from .errors import DapeError
+from .modeling import DAPE
+from .weights import load_model_config
+
+__version__ = "0.1.0"
+__all__ = ["DAPE", "DapeError", "add_dape_config", "load_config", "load_model_config"]

@@ -1,0 +1,117 @@
+"""Config keys, and loading of config files."""
+
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+
+import torch
+import yaml
+from detectron2.config import CfgNode, get_cfg
+
+from .errors import DapeError
+
+
+def add_dape_config(cfg: CfgNode) -> None:
+    """Add DAPE's keys to a Detectron2 config. The defaults are the paper's R50 model."""
+    if not torch.cuda.is_available():
+        cfg.MODEL.DEVICE = "cpu"
+    # auto, fp32, bf16 or fp16, for training and inference alike.
+    cfg.MODEL.PRECISION = "auto"
+    # A saved model folder, loaded as the model is built.
+    cfg.MODEL.FOLDER = ""
+    # Training fills in the names from the data; NUM_CLASSES counts only while there are none.
+    cfg.MODEL.CLASS_NAMES = []
+    cfg.MODEL.NUM_CLASSES = 80
+
+    timm = cfg.MODEL.TIMM = CfgNode()
+    timm.NAME = "resnet50.tv_in1k"
+    timm.PRETRAINED = True
+    # A local weight file to use in place of the hub's.
+    timm.FILE = ""
+    # Stages of a hierarchical backbone, or blocks of a frozen ViT; negative counts from the end.
+    timm.OUT_INDICES = [-3, -2, -1]
+    timm.FREEZE_NORM = True
+    # Further arguments of timm.create_model.
+    timm.KWARGS = CfgNode(new_allowed=True)
+
+    dape = cfg.MODEL.DAPE = CfgNode()
+    dape.HIDDEN_DIM = 256
+    dape.FFN_DIM = 2048
+    dape.NUM_HEADS = 8
+    dape.NUM_LEVELS = 4
+    dape.NUM_POINTS = 4
+    dape.ENCODER_LAYERS = 6
+    dape.DECODER_LAYERS = 6
+    dape.NUM_QUERIES = 900
+    # Side of the finest level's anchors as a fraction of the image; it doubles with each level.
+    dape.ANCHOR_SIZE = 0.05
+    # Positive denoising queries an image, each with a negative twin; 0 turns denoising off.
+    dape.DENOISING_QUERIES = 100
+    # Shifted Query Sampler. Off, content queries are learned embeddings.
+    dape.SQS = True
+    # lrpe, relation (the full N x N encoding) or none.
+    dape.POSITION_ENCODER = "lrpe"
+    dape.LRPE_RANK = 16
+    dape.LRPE_FROZEN_TERM = True
+    # One-to-many first stage with NMS. Off, the first stage is matched one-to-one, without NMS.
+    dape.ONE_TO_MANY = True
+    # 1.0 turns NMS off.
+    dape.NMS_THRESH = 0.8
+
+    # [text, factor] pairs: a parameter whose name holds the text gets that multiple of BASE_LR.
+    # The first match counts, and 0 freezes.
+    cfg.SOLVER.LR_FACTORS = [["backbone", 0.1], ["sampling_offsets", 0.1]]
+    # Each process works through its share of IMS_PER_BATCH in this many forward passes.
+    cfg.SOLVER.ACCUMULATION_STEPS = 1
+
+    # Short sides to resize to before the random crop.
+    cfg.INPUT.CROP.MIN_SIZES = [400, 500, 600]
+    # Disk space for a frozen backbone's features; 0 turns the cache off.
+    cfg.DATALOADER.FEATURE_CACHE_GB = 20.0
+    cfg.TEST.IMS_PER_BATCH = 1
+
+
+def dape_defaults() -> CfgNode:
+    cfg = get_cfg()
+    add_dape_config(cfg)
+    return cfg
+
+
+def packaged_configs() -> Path:
+    return Path(str(resources.files("dape_d2.configs")))
+
+
+def load_config(
+    name: str | Path, overrides: Sequence[str] = (), defaults: CfgNode | None = None
+) -> CfgNode:
+    """Read a YAML config without running any code that it holds.
+
+    Args:
+        name: a file, or the name of a packaged config such as "coco/dape_r50_1x.yaml".
+        overrides: alternating keys and values, applied last.
+        defaults: the keys that the file may set; by default, Detectron2's and DAPE's.
+    """
+    packaged = packaged_configs() / str(name).removeprefix("configs/")
+    path = Path(name) if Path(name).is_file() else packaged
+    if not path.is_file():
+        raise DapeError(f"{name}: no such config file.")
+    cfg = dape_defaults() if defaults is None else defaults.clone()
+    # yacs reports unknown keys and wrong types through all three built-in exceptions.
+    try:
+        cfg.merge_from_file(str(path), allow_unsafe=False)
+    except (AssertionError, KeyError, ValueError, OSError, yaml.YAMLError) as error:
+        raise DapeError(f"{path}: {error}") from error
+    try:
+        cfg.merge_from_list(list(overrides))
+    except (AssertionError, KeyError, ValueError) as error:
+        raise DapeError(f"Bad KEY VALUE override: {error}") from error
+    return cfg
+
+
+def with_classes(cfg: CfgNode, classes: Sequence[str]) -> CfgNode:
+    """A copy of the config for a model of these classes."""
+    cfg = cfg.clone()
+    cfg.defrost()
+    cfg.MODEL.CLASS_NAMES = list(classes)
+    cfg.MODEL.NUM_CLASSES = len(classes)
+    return cfg

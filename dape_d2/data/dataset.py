@@ -1,0 +1,89 @@
+"""A data set in memory: Detectron2 dataset dicts together with their class names."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from detectron2.structures import BoxMode
+
+from ..errors import DapeError
+from ..files import hash_file, hash_values
+
+Record = dict[str, Any]
+
+
+def data_root() -> Path:
+    return Path(os.environ.get("DETECTRON2_DATASETS", "datasets")).expanduser()
+
+
+def xyxy(annotation: Record) -> list[float]:
+    """An annotation's box as zero-based (x0, y0, x1, y1) pixel edges."""
+    # BoxMode.convert goes through a float32 tensor: slow, and it rounds.
+    x, y, third, fourth = map(float, annotation["bbox"])
+    match annotation["bbox_mode"]:
+        case BoxMode.XYXY_ABS:
+            return [x, y, third, fourth]
+        case BoxMode.XYWH_ABS:
+            return [x, y, x + third, y + fourth]
+        case other:
+            raise DapeError(f"Boxes must be XYXY_ABS or XYWH_ABS, not {other!r}.")
+
+
+def make_annotation(box: Sequence[float], category_id: int, **flags: Any) -> Record:
+    """The annotation of an (x0, y0, x1, y1) box."""
+    return {"bbox": list(box), "bbox_mode": BoxMode.XYXY_ABS, "category_id": category_id, **flags}
+
+
+def hash_image(record: Record) -> str:
+    try:
+        return hash_file(record["file_name"])
+    except OSError as error:
+        raise DapeError(f"{record['file_name']}: {error.strerror}.") from error
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """
+    Attributes:
+        classes: names, indexed by the annotations' `category_id`.
+        records: one Detectron2 dataset dict an image. Annotations may carry the flags
+            `iscrowd` (COCO) and `difficult` (VOC).
+    """
+
+    classes: tuple[str, ...]
+    records: list[Record]
+
+    def select(self, classes: Sequence[str]) -> "Dataset":
+        """Keep every image but only the boxes of `classes`, renumbered in that order."""
+        if unknown := [name for name in classes if name not in self.classes]:
+            raise DapeError(f"The data has no class {unknown}; it has {list(self.classes)}.")
+        new_ids = {self.classes.index(name): index for index, name in enumerate(classes)}
+        records = [
+            record
+            | {
+                "annotations": [
+                    annotation | {"category_id": new_ids[annotation["category_id"]]}
+                    for annotation in record["annotations"]
+                    if annotation["category_id"] in new_ids
+                ]
+            }
+            for record in self.records
+        ]
+        return Dataset(tuple(classes), records)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the classes, annotations and image contents, but not of where images lie."""
+        contents = [record | {"file_name": hash_image(record)} for record in self.records]
+        return hash_values(self.classes, contents)
+
+
+def concatenate(parts: Sequence[Dataset]) -> Dataset:
+    """Join data sets that have the same classes, in the class order of the first."""
+    classes = parts[0].classes
+    if others := [part.classes for part in parts if set(part.classes) != set(classes)]:
+        raise DapeError(f"Cannot join data with classes {list(classes)} and {list(others[0])}.")
+    return Dataset(classes, [record for part in parts for record in part.select(classes).records])

@@ -1,0 +1,66 @@
+"""A frozen backbone's features on disk, so that it sees each view of an image once."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from detectron2.config import CfgNode
+from detectron2.modeling import build_backbone
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import Tensor
+
+from ..files import atomic_path, hash_values
+from ..modeling.frozen_vit import FrozenViT
+
+
+def cache_root() -> Path:
+    return Path(os.environ.get("DAPE_CACHE", "~/.cache/dape")).expanduser()
+
+
+class FeatureCache:
+    """One file an entry, named by its inputs; any file may be deleted at any time.
+
+    A full cache keeps what it has and computes the rest. Epochs and seeds scan the same images
+    over and over, so evicting old entries would evict exactly those needed next.
+    """
+
+    def __init__(self, backbone: FrozenViT, folder: Path, limit_bytes: float) -> None:
+        self.backbone = backbone
+        self.folder = folder
+        self.free_bytes = limit_bytes - sum(p.stat().st_size for p in folder.glob("*.safetensors"))
+
+    @property
+    def full(self) -> bool:
+        return self.free_bytes <= 0
+
+    def _path(self, key: str) -> Path:
+        return self.folder / f"{hash_values(self.backbone.fingerprint, key)[:32]}.safetensors"
+
+    def __contains__(self, key: str) -> bool:
+        return self._path(key).exists()
+
+    def get(self, key: str, load_image: Callable[[], Tensor]) -> Tensor:
+        """The (h, w, C) features of the (3, H, W) image that `key` identifies."""
+        path = self._path(key)
+        try:
+            return load(path.read_bytes())["features"]
+        except (FileNotFoundError, SafetensorError):
+            features = self.backbone.extract(load_image()).cpu()
+        content = save({"features": features})
+        self.free_bytes -= len(content)
+        if not self.full:
+            with atomic_path(path) as temporary:
+                temporary.write_bytes(content)
+        return features
+
+
+def frozen_backbone(cfg: CfgNode) -> FrozenViT | None:
+    """The config's backbone if it is a frozen one, whose weights lie outside the model."""
+    return build_backbone(cfg) if FrozenViT.__name__ == cfg.MODEL.BACKBONE.NAME else None
+
+
+def build_feature_cache(cfg: CfgNode) -> FeatureCache | None:
+    limit = cfg.DATALOADER.FEATURE_CACHE_GB * 1e9
+    backbone = frozen_backbone(cfg) if limit else None
+    return None if backbone is None else FeatureCache(backbone, cache_root() / "features", limit)

@@ -1,0 +1,106 @@
+"""Batches for training and testing."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from detectron2.config import CfgNode
+from detectron2.utils import comm
+from torch.utils.data import DataLoader
+
+from ..errors import DapeError
+from ..progress import track
+from .dataset import Record
+from .mapper import Mapper
+
+# A record's index and the seed of its augmentation.
+Draw = tuple[int, Sequence[int]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainBatches:
+    """An endless stream of batches that depends only on the seed, so a run can resume anywhere.
+
+    Attributes:
+        groups: for each record, a label; a batch never mixes labels.
+        batch_size: over all processes, each of which takes every `world_size`-th draw.
+    """
+
+    groups: Sequence[int]
+    batch_size: int
+    seed: int
+    start: int = 0
+    rank: int = 0
+    world_size: int = 1
+
+    def __iter__(self) -> Iterator[list[Draw]]:
+        for batch in itertools.islice(self._whole_batches(), self.start, None):
+            yield batch[self.rank :: self.world_size]
+
+    def _whole_batches(self) -> Iterator[list[Draw]]:
+        waiting: dict[int, list[Draw]] = {}
+        for epoch in itertools.count():
+            order = np.random.default_rng([self.seed, epoch]).permutation(len(self.groups))
+            for index in order.tolist():
+                batch = waiting.setdefault(self.groups[index], [])
+                batch.append((index, (self.seed, epoch, index + 1)))
+                if len(batch) == self.batch_size:
+                    yield waiting.pop(self.groups[index])
+
+
+@dataclass(frozen=True)
+class _MappedRecords:
+    records: Sequence[Record]
+    mapper: Mapper
+
+    def __getitem__(self, draw: Draw) -> Record:
+        return self.mapper(self.records[draw[0]], draw[1])
+
+
+def _load(cfg: CfgNode, records: Sequence[Record], mapper: Mapper, **options: Any) -> Iterator[Any]:
+    # A cache miss runs the backbone, which lives in this process.
+    workers = 0 if mapper.cache else cfg.DATALOADER.NUM_WORKERS
+    mapped: Any = _MappedRecords(records, mapper)
+    return iter(DataLoader(mapped, num_workers=workers, collate_fn=list, **options))
+
+
+def train_batches(
+    cfg: CfgNode, records: Sequence[Record], seed: int, start: int = 0
+) -> Iterator[list[Record]]:
+    """This process's batches, from iteration `start` on."""
+    if cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS:
+        records = [r for r in records if any(not a.get("iscrowd") for a in r["annotations"])]
+    if not records:
+        raise DapeError("The training data has no annotated image.")
+    mapper = Mapper.from_config(cfg, is_train=True)
+    mapper.fill_cache(records[comm.get_rank() :: comm.get_world_size()])
+    by_aspect = cfg.DATALOADER.ASPECT_RATIO_GROUPING
+    batches = TrainBatches(
+        groups=[by_aspect and record["width"] > record["height"] for record in records],
+        batch_size=cfg.SOLVER.IMS_PER_BATCH,
+        seed=seed,
+        start=start,
+        rank=comm.get_rank(),
+        world_size=comm.get_world_size(),
+    )
+    return _load(cfg, records, mapper, batch_sampler=batches)
+
+
+def inference_batches(cfg: CfgNode, records: Sequence[Record]) -> Iterator[list[Record]]:
+    """This process's share of the records, once each.
+
+    Only inputs of equal shape share a batch: padding would make an image's result depend on others.
+    """
+    records = sorted(records, key=lambda record: record["width"] / record["height"])
+    records = records[comm.get_rank() :: comm.get_world_size()]
+    mapper = Mapper.from_config(cfg, is_train=False)
+    mapper.fill_cache(records)
+    draws = [[(index, (0,))] for index in range(len(records))]
+    loaded = zip(track(draws, "Inference"), _load(cfg, records, mapper, batch_sampler=draws))
+    inputs = (single for _, (single,) in loaded)
+    tensor = "features" if mapper.cache else "image"
+    for _, alike in itertools.groupby(inputs, key=lambda x: x[tensor].shape):
+        while batch := list(itertools.islice(alike, cfg.TEST.IMS_PER_BATCH)):
+            yield batch

@@ -1,0 +1,162 @@
+"""Dataset dict -> model input. Augmentation is a pure function of the record and a seed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from detectron2.config import CfgNode
+from detectron2.data import detection_utils
+from detectron2.data import transforms as T
+from detectron2.structures import Boxes, Instances
+from torch import Tensor
+
+from ..errors import DapeError
+from ..files import hash_values
+from ..progress import track
+from .dataset import Record, hash_image, xyxy
+from .feature_cache import FeatureCache, build_feature_cache
+
+
+def read_image(record: Record, image_format: str = "RGB") -> np.ndarray:
+    """The record's (H, W, 3) uint8 pixels."""
+    name = record["file_name"]
+    try:
+        image = detection_utils.read_image(name, image_format)
+    except OSError as error:
+        raise DapeError(f"{name}: cannot read the image: {error}") from error
+    if image.shape[:2] != (record["height"], record["width"]):
+        raise DapeError(
+            f"{name} is {image.shape[1]}x{image.shape[0]} pixels, "
+            f"but its annotations say {record['width']}x{record['height']}."
+        )
+    return image
+
+
+@dataclass(frozen=True)
+class View:
+    """One way to show an image: a chain of transforms and the (height, width) it ends at."""
+
+    size: tuple[int, int]
+    transforms: tuple[T.Transform, ...] = ()
+
+    def flip(self) -> "View":
+        return View(self.size, (*self.transforms, T.HFlipTransform(self.size[1])))
+
+    def resize(self, short_side: int, max_side: float = np.inf) -> "View":
+        shape = T.ResizeShortestEdge.get_output_shape(*self.size, short_side, max_side)
+        size = (max(1, shape[0]), max(1, shape[1]))
+        return View(size, (*self.transforms, T.ResizeTransform(*self.size, *size)))
+
+    def crop(self, sides: Sequence[float], rng: np.random.Generator) -> "View":
+        """A random window whose height and width each lie in the range `sides`, if they fit."""
+        low, high = (np.minimum(self.size, int(side)) for side in sides)
+        height, width = rng.integers(low, high + 1).tolist()
+        y, x = rng.integers(np.subtract(self.size, (height, width)) + 1).tolist()
+        return View((height, width), (*self.transforms, T.CropTransform(x, y, width, height)))
+
+    def key(self, record: Record) -> str:
+        steps = [(type(step).__name__, vars(step)) for step in self.transforms]
+        return hash_values(hash_image(record), steps)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mapper:
+    """DETR's augmentation: a flip, half of the time a resize and crop, then a final resize.
+
+    Without cropping an image has a fixed list of views, `min_sizes` x flips, and a frozen
+    backbone's features for each can come from `cache`.
+    """
+
+    is_train: bool
+    min_sizes: Sequence[int]
+    max_size: int
+    flip: bool = False
+    crop_sides: Sequence[float] = ()
+    sizes_before_crop: Sequence[int] = ()
+    image_format: str = "RGB"
+    cache: FeatureCache | None = None
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode, is_train: bool) -> "Mapper":
+        options = cfg.INPUT
+        crop = is_train and options.CROP.ENABLED
+        if options.RANDOM_FLIP not in ("horizontal", "none"):
+            raise DapeError("INPUT.RANDOM_FLIP must be horizontal or none.")
+        if crop and options.CROP.TYPE != "absolute_range":
+            raise DapeError("INPUT.CROP.TYPE must be absolute_range.")
+        min_sizes = options.MIN_SIZE_TRAIN
+        if options.MIN_SIZE_TRAIN_SAMPLING == "range":
+            min_sizes = range(min_sizes[0], min_sizes[1] + 1)
+        return cls(
+            is_train=is_train,
+            min_sizes=min_sizes if is_train else [options.MIN_SIZE_TEST],
+            max_size=options.MAX_SIZE_TRAIN if is_train else options.MAX_SIZE_TEST,
+            flip=is_train and options.RANDOM_FLIP == "horizontal",
+            crop_sides=options.CROP.SIZE if crop else (),
+            sizes_before_crop=options.CROP.MIN_SIZES,
+            image_format=options.FORMAT,
+            cache=None if crop else build_feature_cache(cfg),
+        )
+
+    def __call__(self, record: Record, seed: int | Sequence[int] = 0) -> Record:
+        """
+        Returns:
+            The record without "annotations", plus "image" ((3, H, W) uint8) or cached
+            "features" ((h, w, C)), and in training "instances" in the view's pixels.
+        """
+        view = self._draw_view(record, np.random.default_rng(seed))
+        result = {key: value for key, value in record.items() if key != "annotations"}
+        if self.cache is None:
+            result["image"] = self._pixels(record, view)
+        else:
+            result["features"] = self.cache.get(
+                view.key(record), partial(self._pixels, record, view)
+            )
+        if self.is_train:
+            result["instances"] = _instances(record, view)
+        return result
+
+    def fill_cache(self, records: Sequence[Record]) -> None:
+        """Compute missing features up front, so that training's estimate of time left holds."""
+        if self.cache is None:
+            return
+        missing = [
+            (key, partial(self._pixels, record, view))
+            for record in records
+            for start in self._flips(record)
+            for view in (start.resize(size, self.max_size) for size in self.min_sizes)
+            if (key := view.key(record)) not in self.cache
+        ]
+        for key, load_image in track(missing, "Backbone features"):
+            if self.cache.full:
+                break
+            self.cache.get(key, load_image)
+
+    def _flips(self, record: Record) -> list[View]:
+        view = View((record["height"], record["width"]))
+        return [view, view.flip()] if self.flip else [view]
+
+    def _draw_view(self, record: Record, rng: np.random.Generator) -> View:
+        flips = self._flips(record)
+        view = flips[rng.integers(len(flips))]
+        if self.crop_sides and rng.random() < 0.5:
+            view = view.resize(int(rng.choice(self.sizes_before_crop))).crop(self.crop_sides, rng)
+        return view.resize(int(rng.choice(self.min_sizes)), self.max_size)
+
+    def _pixels(self, record: Record, view: View) -> Tensor:
+        image = T.TransformList(list(view.transforms)).apply_image(
+            read_image(record, self.image_format)
+        )
+        return torch.from_numpy(image.transpose(2, 0, 1).copy())
+
+
+def _instances(record: Record, view: View) -> Instances:
+    """The record's boxes in the view, without crowds and those that have no area in it."""
+    annotations = [a for a in record["annotations"] if not a.get("iscrowd")]
+    corners = np.array([xyxy(a) for a in annotations], dtype=np.float64).reshape(-1, 4)
+    boxes = Boxes(T.TransformList(list(view.transforms)).apply_box(corners))
+    boxes.clip(view.size)
+    classes = torch.tensor([a["category_id"] for a in annotations], dtype=torch.int64)
+    return Instances(view.size, gt_boxes=boxes, gt_classes=classes)[boxes.nonempty()]

@@ -1,0 +1,73 @@
+"""What `train_net.py` does: train on `DATASETS.TRAIN` and score `DATASETS.TEST`."""
+
+from pathlib import Path
+from typing import Any
+
+from detectron2.config import CfgNode
+from detectron2.engine import hooks
+from detectron2.modeling import build_model
+from detectron2.utils import comm
+
+from ..config import with_classes
+from ..data.catalog import is_voc, load_registered
+from ..data.dataset import Dataset, concatenate
+from ..errors import DapeError
+from ..evaluation import coco_average_precision, voc07_average_precision
+from ..files import write_json
+from ..weights import load_weights, read_weights
+from .checkpoint import AtomicCheckpointer
+from .inference import evaluate
+from .trainer import MODEL_FOLDER, Trainer
+
+Scores = dict[str, Any]
+
+
+def train_and_score(cfg: CfgNode, resume: bool = False) -> Scores:
+    if not cfg.DATASETS.TRAIN:
+        raise DapeError("DATASETS.TRAIN names no data set.")
+    dataset = concatenate([load_registered(name) for name in cfg.DATASETS.TRAIN])
+    # Read first, so that a mistake in them does not wait for the end of training.
+    tests = {name: load_registered(name).select(dataset.classes) for name in cfg.DATASETS.TEST}
+    trainer = Trainer(cfg, dataset, resume)
+    scores: Scores = {}
+
+    def score() -> Scores:
+        scores.update(_score(cfg, trainer.model, tests))
+        return scores
+
+    if tests and cfg.TEST.EVAL_PERIOD:
+        trainer.register_hooks([hooks.EvalHook(cfg.TEST.EVAL_PERIOD, score)])
+    trainer.train()
+    return scores or score()
+
+
+def score_only(cfg: CfgNode, resume: bool = False) -> Scores:
+    """Score `MODEL.WEIGHTS` or `MODEL.FOLDER`, or with `resume` the last checkpoint of a run."""
+    tests = {name: load_registered(name) for name in cfg.DATASETS.TEST}
+    if not tests:
+        raise DapeError("DATASETS.TEST names no data set.")
+    last = AtomicCheckpointer(None, cfg.OUTPUT_DIR).get_checkpoint_file() if resume else ""
+    if not (source := last or cfg.MODEL.WEIGHTS or cfg.MODEL.FOLDER):
+        raise DapeError(
+            "There are no weights to evaluate. Set MODEL.WEIGHTS to a checkpoint or a model "
+            f"folder such as {Path(cfg.OUTPUT_DIR, MODEL_FOLDER)}."
+        )
+    # Only the classes that both sides know: a base model can be scored on a set with more.
+    wanted, known = next(iter(tests.values())).classes, read_weights(Path(source)).classes
+    if not (classes := [name for name in wanted if name in known or not known]):
+        raise DapeError(f"{source} knows none of the test classes {list(wanted)}.")
+    cfg = with_classes(cfg, classes)
+    cfg.MODEL.WEIGHTS = source
+    model = build_model(cfg)
+    load_weights(model, Path(source))
+    return _score(cfg, model, tests)
+
+
+def _score(cfg: CfgNode, model: Any, tests: dict[str, Dataset]) -> Scores:
+    scores = {}
+    for name, dataset in tests.items():
+        metric = voc07_average_precision if is_voc(name) else coco_average_precision
+        scores[name] = evaluate(cfg, model, dataset, metric).evaluate()
+    if scores and comm.is_main_process():
+        write_json(Path(cfg.OUTPUT_DIR, "scores.json"), scores)
+    return scores

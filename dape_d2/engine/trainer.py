@@ -1,0 +1,149 @@
+"""The training loop."""
+
+import contextlib
+import math
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from detectron2.config import CfgNode
+from detectron2.engine import SimpleTrainer, TrainerBase, create_ddp_model, hooks
+from detectron2.modeling import build_model
+from detectron2.solver import build_lr_scheduler
+from detectron2.utils import comm
+from detectron2.utils.events import CommonMetricPrinter, JSONWriter, TensorboardXWriter
+from torch import Tensor
+
+from ..config import with_classes
+from ..data.dataset import Dataset, Record
+from ..data.loader import train_batches
+from ..errors import DapeError
+from ..losses import count_objects
+from ..weights import load_weights, save_model
+from .checkpoint import AtomicCheckpointer
+from .solver import build_optimizer, max_gradient_norm
+
+MODEL_FOLDER = "model"
+
+
+class Trainer(TrainerBase):
+    """Trains the config's model on a data set, and saves it as `OUTPUT_DIR/model`.
+
+    Batches, augmentation and noise are functions of `SEED` and the iteration alone, so a resumed
+    run equals an uninterrupted one.
+    """
+
+    def __init__(
+        self, cfg: CfgNode, dataset: Dataset, resume: bool = False, print_period: int = 20
+    ) -> None:
+        super().__init__()
+        self.cfg = cfg = with_classes(cfg, dataset.classes)
+        self.output_dir = Path(cfg.OUTPUT_DIR)
+        self.seed = max(cfg.SEED, 0)
+        self.max_iter = cfg.SOLVER.MAX_ITER
+        self.max_norm = max_gradient_norm(cfg)
+        self.num_chunks = cfg.SOLVER.ACCUMULATION_STEPS
+        if self.num_chunks < 1 or cfg.SOLVER.IMS_PER_BATCH % (
+            self.num_chunks * comm.get_world_size()
+        ):
+            raise DapeError(
+                f"A batch of {cfg.SOLVER.IMS_PER_BATCH} images does not divide into "
+                f"{comm.get_world_size()} processes x {self.num_chunks} accumulation steps."
+            )
+
+        torch.manual_seed(self.seed)
+        self.model = build_model(cfg)
+        self.optimizer = build_optimizer(cfg, self.model)
+        self.scheduler = build_lr_scheduler(cfg, self.optimizer)
+        self.scaler = torch.GradScaler(
+            self.model.device.type, enabled=self.model.precision == "fp16"
+        )
+        self.checkpointer = AtomicCheckpointer(
+            self.model,
+            cfg.OUTPUT_DIR,
+            optimizer=self.optimizer,
+            scheduler=self.scheduler,
+            scaler=self.scaler,
+        )
+        self.start_iter = self._initialise(resume)
+        self.parallel_model = create_ddp_model(self.model, broadcast_buffers=False)
+        self.batches = train_batches(cfg, dataset.records, self.seed, self.start_iter)
+        self.register_hooks(
+            [hooks.IterationTimer(), hooks.LRScheduler(self.optimizer, self.scheduler)]
+        )
+        if comm.is_main_process():
+            self.register_hooks(self._output_hooks(print_period))
+
+    def _initialise(self, resume: bool) -> int:
+        """Load the weights to start from, and return the first iteration."""
+        if self.checkpointer.has_checkpoint():
+            if not resume:
+                raise DapeError(
+                    f"{self.output_dir} already holds a run. "
+                    "Continue it with --resume, or set another OUTPUT_DIR."
+                )
+            return self.checkpointer.resume()
+        if self.cfg.MODEL.WEIGHTS:
+            load_weights(self.model, Path(self.cfg.MODEL.WEIGHTS), for_training=True)
+        return 0
+
+    def _output_hooks(self, print_period: int) -> list[Any]:
+        self.output_dir.mkdir(parents=True, exist_ok=True)
+        writers = [
+            JSONWriter(str(self.output_dir / "metrics.json")),
+            TensorboardXWriter(str(self.output_dir)),
+        ]
+        return [
+            hooks.PeriodicCheckpointer(self.checkpointer, self.cfg.SOLVER.CHECKPOINT_PERIOD),
+            hooks.PeriodicWriter(writers),
+            hooks.PeriodicWriter([CommonMetricPrinter(self.max_iter)], print_period),
+        ]
+
+    def train(self) -> None:
+        if self.start_iter < self.max_iter:
+            self.model.train()
+            super().train(self.start_iter, self.max_iter)
+        if comm.is_main_process():
+            save_model(self.model, self.cfg, self.output_dir / MODEL_FOLDER)
+
+    def run_step(self) -> None:
+        start = time.perf_counter()
+        batch = next(self.batches)
+        data_time = time.perf_counter() - start
+        entropy = np.random.SeedSequence([self.seed, self.iter, comm.get_rank()])
+        torch.manual_seed(int(entropy.generate_state(1)[0]))
+
+        self.optimizer.zero_grad()
+        losses = self._accumulate_gradients(batch)
+        self.scaler.unscale_(self.optimizer)
+        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.max_norm).item()
+        # With fp16, overflowing gradients are routine: the scaler skips that step.
+        overflow = not (math.isfinite(norm) or self.scaler.is_enabled())
+        if overflow or not all(loss.isfinite() for loss in losses.values()):
+            raise DapeError(
+                f"Training diverged at iteration {self.iter}, on the images "
+                f"{', '.join(image['file_name'] for image in batch)}. The loss or its gradient is "
+                "not finite; saved checkpoints are intact. Try a lower learning rate."
+            )
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        SimpleTrainer.write_metrics(losses, data_time)
+
+    def _accumulate_gradients(self, batch: Sequence[Record]) -> dict[str, Tensor]:
+        size, num_objects = len(batch) // self.num_chunks, count_objects(batch)
+        no_sync = getattr(self.parallel_model, "no_sync", contextlib.nullcontext)
+        totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self.model.device))
+        for start in range(0, len(batch), size):
+            chunk = batch[start : start + size]
+            # Losses are means over objects, so a chunk counts by its share of them.
+            share = count_objects(chunk) / num_objects
+            with no_sync() if start + size < len(batch) else contextlib.nullcontext():
+                losses = self.parallel_model(chunk)
+                self.scaler.scale(share * sum(losses.values())).backward()
+            for name, loss in losses.items():
+                totals[name] += share * loss.detach()
+        return totals

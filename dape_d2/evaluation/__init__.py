@@ -1,0 +1,12 @@
+from .coco import coco_average_precision
+from .evaluator import BoxEvaluator, Detections, Metric, summarise
+from .voc import voc07_average_precision
+
+__all__ = [
+    "BoxEvaluator",
+    "Detections",
+    "Metric",
+    "coco_average_precision",
+    "summarise",
+    "voc07_average_precision",
+]

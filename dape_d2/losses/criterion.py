@@ -1,0 +1,59 @@
+"""The set-prediction loss. `structures.py` defines the shapes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from detectron2.utils import comm
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..structures import BACKGROUND, Predictions, Targets
+from .overlap import iou_and_giou
+
+
+def count_objects(inputs: Sequence[dict[str, Any]]) -> float:
+    """The losses' divisor: the batch's number of objects, averaged over processes, at least 1."""
+    counts = comm.all_gather(sum(len(image["instances"]) for image in inputs))
+    return max(sum(counts) / len(counts), 1.0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SetCriterion:
+    """Varifocal classification, L1 and GIoU losses.
+
+    A matched prediction's class has its box's IoU as both target and weight. Every other logit
+    has target 0 and weight alpha * p^gamma. Neither weight carries a gradient.
+    """
+
+    class_weight: float = 1.0
+    l1_weight: float = 5.0
+    giou_weight: float = 2.0
+    alpha: float = 0.75
+    gamma: float = 2.0
+
+    def __call__(
+        self, predictions: Predictions, targets: Targets, assignment: Tensor
+    ) -> dict[str, Tensor]:
+        """Weighted sums over all layers and images, for an assignment of shape (..., B, N)."""
+        logits = predictions.logits
+        assignment = assignment.expand(logits.shape[:-1])
+        matched = (assignment != BACKGROUND).nonzero(as_tuple=True)
+        objects = (matched[-2], assignment[matched])
+        boxes, gt_boxes = predictions.boxes[matched], targets.boxes[objects]
+        iou, giou = iou_and_giou(boxes, gt_boxes)
+
+        with torch.no_grad():
+            weight = self.alpha * logits.sigmoid() ** self.gamma
+            if predictions.valid is not None:
+                weight *= predictions.valid[..., None]
+            target = torch.zeros_like(logits)
+            positives = (*matched, targets.classes[objects])
+            target[positives] = weight[positives] = iou
+        varifocal = F.binary_cross_entropy_with_logits(logits, target, weight, reduction="sum")
+        return {
+            "loss_class": self.class_weight * varifocal,
+            "loss_l1": self.l1_weight * (boxes - gt_boxes).abs().sum(),
+            "loss_giou": self.giou_weight * (1 - giou).sum(),
+        }

@@ -1,0 +1,84 @@
+"""Trainable backbones from timm: ResNet, Swin and other hierarchical networks."""
+
+from pathlib import Path
+from typing import Any
+
+import timm
+from detectron2.config import CfgNode, configurable
+from detectron2.layers import ShapeSpec
+from detectron2.modeling import BACKBONE_REGISTRY, Backbone
+from timm.layers import freeze_batch_norm_2d
+from torch import Tensor, nn
+
+from ..errors import DapeError
+
+
+def create_timm_model(name: str, pretrained: bool, file: str, **kwargs: Any) -> Any:
+    """Build a timm network with weights from `file`, else from the hub if `pretrained`."""
+    if file:
+        if not Path(file).is_file():
+            raise DapeError(f"{file}: no such file (MODEL.TIMM.FILE).")
+        kwargs["pretrained_cfg_overlay"] = {"file": file}
+    try:
+        return timm.create_model(name, pretrained=pretrained or bool(file), **kwargs)
+    except Exception as error:  # timm passes on the errors of several hub and file libraries
+        raise DapeError(
+            f"Cannot load the backbone {name} from {file or 'the hub'}: {error}\n"
+            "MODEL.TIMM.NAME names a timm model and MODEL.TIMM.FILE a local copy of its weights."
+        ) from error
+
+
+@BACKBONE_REGISTRY.register()
+class TimmBackbone(Backbone):
+    """Maps normalised (B, 3, H, W) images to channels-first feature maps, finest first."""
+
+    @configurable
+    def __init__(self, *, trunk: Any, freeze_norm: bool = True, freeze_at: int = 0) -> None:
+        """
+        Args:
+            trunk: a timm network built with `features_only=True`.
+            freeze_norm: fix the statistics and affine terms of every batch norm.
+            freeze_at: how many stages to freeze; for a ResNet, 1 is the stem and 2 adds res2.
+        """
+        super().__init__()
+        info = trunk.feature_info
+        self._out_features = [f"stride{stride}" for stride in info.reduction()]
+        self._out_feature_channels = dict(zip(self._out_features, info.channels()))
+        self._out_feature_strides = dict(zip(self._out_features, info.reduction()))
+        self.channels_last = getattr(trunk, "output_fmt", None) == "NHWC"
+        self.trunk: nn.Module = freeze_batch_norm_2d(trunk) if freeze_norm else trunk
+        if freeze_at:
+            last = info[freeze_at - 1]["module"].replace(".", "_")
+            for name, stage in self.trunk.named_children():
+                stage.requires_grad_(False)
+                if name == last:
+                    break
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode, input_shape: ShapeSpec | None = None) -> dict[str, Any]:
+        options = cfg.MODEL.TIMM
+        # A whole detector's weights are about to replace the backbone's.
+        wanted = not (cfg.MODEL.WEIGHTS or cfg.MODEL.FOLDER)
+        trunk = create_timm_model(
+            options.NAME,
+            pretrained=wanted and options.PRETRAINED,
+            file=options.FILE if wanted else "",
+            features_only=True,
+            out_indices=tuple(options.OUT_INDICES),
+            **options.KWARGS,
+        )
+        return {
+            "trunk": trunk,
+            "freeze_norm": options.FREEZE_NORM,
+            "freeze_at": cfg.MODEL.BACKBONE.FREEZE_AT,
+        }
+
+    @property
+    def size_divisibility(self) -> int:
+        return max(self._out_feature_strides.values())
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        maps = self.trunk(images)
+        if self.channels_last:
+            maps = [x.permute(0, 3, 1, 2) for x in maps]
+        return dict(zip(self._out_features, maps))

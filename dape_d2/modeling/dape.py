@@ -1,0 +1,243 @@
+"""The DAPE meta-architecture."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode, configurable
+from detectron2.modeling import META_ARCH_REGISTRY, Backbone, build_backbone
+from detectron2.structures import Boxes, ImageList, Instances
+from torch import Tensor, nn
+
+from ..errors import DapeError
+from ..losses import HungarianMatcher, OneToManyMatcher, SetCriterion, count_objects
+from ..precision import DTYPES, autocast, resolve_precision
+from ..structures import Predictions, Targets, cxcywh_to_xyxy
+from ..weights import load_weights
+from .decoder import Decoder
+from .denoising import Denoiser
+from .encoder import Encoder, LayerShape
+from .first_stage import FirstStage
+from .frozen_vit import FrozenViT
+from .position_encoder import LowRankPositionEncoder, RelationEncoder
+from .pyramid import Neck, Pyramid, pad_maps
+from .query_sampler import LearnedQueries, ShiftedQuerySampler
+
+Batch = Sequence[dict[str, Any]]
+
+
+@META_ARCH_REGISTRY.register()
+class DAPE(nn.Module):
+    """DETR with harmonised content-position encoding (Hou, Liu, Zhang and Du)."""
+
+    pixel_mean: Tensor
+    pixel_std: Tensor
+
+    @configurable
+    def __init__(
+        self,
+        *,
+        backbone: Backbone,
+        neck: Neck,
+        encoder: Encoder,
+        first_stage: FirstStage,
+        query_sampler: LearnedQueries,
+        decoder: Decoder,
+        denoiser: Denoiser | None,
+        one_to_many: bool,
+        pixel_mean: Sequence[float],
+        pixel_std: Sequence[float],
+        max_detections: int,
+        class_names: Sequence[str] = (),
+        precision: str = "fp32",
+        folder: str = "",
+    ) -> None:
+        """
+        Args:
+            one_to_many: supervise all first-stage tokens by equation 20, instead of matching the
+                selected ones one-to-one.
+            precision: "fp32", or "bf16" or "fp16" for mixed precision.
+            folder: a saved model to take the weights from.
+        """
+        super().__init__()
+        self.backbone = backbone
+        self.neck = neck
+        self.encoder = encoder
+        self.first_stage = first_stage
+        self.query_sampler = query_sampler
+        self.decoder = decoder
+        self.denoiser = denoiser
+        self.one_to_many = OneToManyMatcher() if one_to_many else None
+        self.one_to_one = HungarianMatcher()
+        self.criterion = SetCriterion()
+        self.max_detections = max_detections
+        self.class_names = tuple(class_names)
+        self.precision = precision
+        self.register_buffer("pixel_mean", torch.tensor(pixel_mean).view(-1, 1, 1), False)
+        self.register_buffer("pixel_std", torch.tensor(pixel_std).view(-1, 1, 1), False)
+        if folder:
+            load_weights(self, Path(folder))
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        options = cfg.MODEL.DAPE
+        dim, num_queries = options.HIDDEN_DIM, options.NUM_QUERIES
+        num_classes = len(cfg.MODEL.CLASS_NAMES) or cfg.MODEL.NUM_CLASSES
+        shape = LayerShape(
+            dim=dim,
+            ffn_dim=options.FFN_DIM,
+            num_heads=options.NUM_HEADS,
+            num_levels=options.NUM_LEVELS,
+            num_points=options.NUM_POINTS,
+        )
+        backbone = build_backbone(cfg)
+        channels = [spec.channels for spec in backbone.output_shape().values()]
+        denoising = options.DENOISING_QUERIES
+        return {
+            "backbone": backbone,
+            "neck": Neck(channels, dim, shape.num_levels),
+            "encoder": Encoder(shape, options.ENCODER_LAYERS),
+            "first_stage": FirstStage(
+                dim=dim,
+                num_classes=num_classes,
+                num_proposals=num_queries,
+                anchor_size=options.ANCHOR_SIZE,
+                nms_thresh=options.NMS_THRESH if options.ONE_TO_MANY else 1.0,
+            ),
+            "query_sampler": (
+                ShiftedQuerySampler(dim, num_queries, shape.num_levels)
+                if options.SQS
+                else LearnedQueries(dim, num_queries)
+            ),
+            "decoder": Decoder(
+                shape, options.DECODER_LAYERS, num_classes, _position_encoder(options)
+            ),
+            "denoiser": Denoiser(dim, num_classes, denoising) if denoising else None,
+            "one_to_many": options.ONE_TO_MANY,
+            "pixel_mean": cfg.MODEL.PIXEL_MEAN,
+            "pixel_std": cfg.MODEL.PIXEL_STD,
+            "max_detections": cfg.TEST.DETECTIONS_PER_IMAGE,
+            "class_names": cfg.MODEL.CLASS_NAMES,
+            "precision": resolve_precision(cfg.MODEL.PRECISION, cfg.MODEL.DEVICE),
+            "folder": cfg.MODEL.FOLDER,
+        }
+
+    @property
+    def device(self) -> torch.device:
+        return self.pixel_mean.device
+
+    def forward(self, inputs: Batch) -> dict[str, Tensor] | list[dict[str, Instances]]:
+        """
+        Args:
+            inputs: Detectron2's format. Each dict holds a (3, H, W) "image" or a frozen backbone's
+                (h, w, C) "features"; in training, "instances"; and optionally the "height" and
+                "width" that predicted boxes are scaled to.
+
+        Returns:
+            In training, the weighted losses. Otherwise one {"instances": Instances} an image,
+            with `pred_boxes`, `scores` and `pred_classes`, best first.
+        """
+        if self.training:
+            return self._losses(inputs)
+        predictions = self.predict(inputs)
+        return [
+            {"instances": self._detections(logits, boxes, _output_size(image))}
+            for logits, boxes, image in zip(predictions.logits, predictions.boxes, inputs)
+        ]
+
+    def predict(self, inputs: Batch) -> Predictions:
+        """The last decoder layer's (B, N, K) logits and (B, N, 4) normalised cxcywh boxes."""
+        with autocast(self.precision, self.device):
+            memory, pyramid = self._encode(inputs)
+            _, proposals, queries = self._propose(memory, pyramid)
+            layers = self.decoder(queries, proposals.boxes.detach(), memory, pyramid)
+        return Predictions(layers.logits[-1], layers.boxes[-1])
+
+    def _encode(self, inputs: Batch) -> tuple[Tensor, Pyramid]:
+        if isinstance(self.backbone, FrozenViT):
+            # One image at a time, so that its features do not depend on the rest of the batch.
+            features = [
+                x["features"] if "features" in x else self.backbone.extract(x["image"])
+                for x in inputs
+            ]
+            dtype = self.pixel_mean.dtype if self.precision == "fp32" else DTYPES[self.precision]
+            maps = [pad_maps([x.to(self.device, dtype) for x in features])]
+            sizes, canvas = [x.shape[:2] for x in features], maps[0].shape[2:]
+        else:
+            images = ImageList.from_tensors(
+                [(x["image"].to(self.device) - self.pixel_mean) / self.pixel_std for x in inputs],
+                self.backbone.size_divisibility,
+            )
+            batch = images.tensor.contiguous(memory_format=torch.channels_last)
+            maps = list(self.backbone(batch).values())
+            sizes, canvas = images.image_sizes, batch.shape[2:]
+        levels = self.neck(maps)
+        pyramid = Pyramid.of([x.shape[2:] for x in levels], sizes, canvas, like=self.pixel_mean)
+        tokens = torch.cat([x.permute(0, 2, 3, 1).flatten(1, 2) for x in levels], dim=1)
+        return self.encoder(tokens.to(self.pixel_mean.dtype), pyramid), pyramid
+
+    def _propose(self, memory: Tensor, pyramid: Pyramid) -> tuple[Predictions, Predictions, Tensor]:
+        """All tokens' predictions, the selected ones among them, and their content queries."""
+        dense = self.first_stage(memory, pyramid)
+        proposals = dense.gather(self.first_stage.select(dense))
+        return dense, proposals, self.query_sampler(memory, pyramid, proposals.boxes.detach())
+
+    def _losses(self, inputs: Batch) -> dict[str, Tensor]:
+        targets = Targets.from_instances([x["instances"] for x in inputs], like=self.pixel_mean)
+        with autocast(self.precision, self.device):
+            memory, pyramid = self._encode(inputs)
+            dense, proposals, queries = self._propose(memory, pyramid)
+            boxes, blocked, num_queries = proposals.boxes.detach(), None, queries.shape[1]
+            noised = self.denoiser(targets) if self.denoiser else None
+            if noised:
+                queries = torch.cat([noised.content, queries], dim=1)
+                boxes = torch.cat([noised.boxes, boxes], dim=1)
+                blocked = noised.blocked(num_queries)
+            layers = self.decoder(queries, boxes, memory, pyramid, blocked)
+
+        num_objects = count_objects(inputs)
+        denoised, decoded = layers.split(queries.shape[1] - num_queries)
+        first, match_first = (dense, self.one_to_many) if self.one_to_many else (proposals, None)
+        terms = {
+            "": (decoded, self.one_to_one(decoded, targets), num_objects),
+            "_first": (first, (match_first or self.one_to_one)(first, targets), num_objects),
+        }
+        if noised:
+            terms["_dn"] = (denoised, noised.assignment, num_objects * noised.num_groups)
+        return {
+            name + suffix: loss / divisor
+            for suffix, (predictions, assignment, divisor) in terms.items()
+            for name, loss in self.criterion(predictions, targets, assignment).items()
+        }
+
+    def _detections(self, logits: Tensor, boxes: Tensor, size: tuple[int, int]) -> Instances:
+        """The best query-class pairs of one image, without NMS or a threshold."""
+        best, pairs = logits.flatten().topk(min(self.max_detections, logits.numel()))
+        corners = cxcywh_to_xyxy(boxes[pairs // logits.shape[1]]).clamp(0, 1)
+        return Instances(
+            size,
+            pred_boxes=Boxes(corners * corners.new_tensor([size[1], size[0]] * 2)),
+            scores=best.sigmoid(),
+            pred_classes=pairs % logits.shape[1],
+        )
+
+
+def _output_size(image: dict[str, Any]) -> tuple[int, int]:
+    return (image["height"], image["width"]) if "height" in image else image["image"].shape[1:]
+
+
+def _position_encoder(options: CfgNode) -> nn.Module | None:
+    match options.POSITION_ENCODER:
+        case "lrpe":
+            return LowRankPositionEncoder(
+                options.NUM_HEADS, options.LRPE_RANK, options.LRPE_FROZEN_TERM
+            )
+        case "relation":
+            return RelationEncoder(options.NUM_HEADS)
+        case "none":
+            return None
+        case other:
+            raise DapeError(
+                f"MODEL.DAPE.POSITION_ENCODER is {other!r}; choose from lrpe, relation, none."
+            )

@@ -1,0 +1,120 @@
+"""The one-to-one decoder with iterative box refinement."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..structures import Predictions
+from .encoder import DeformableLayer, LayerShape
+from .layers import (
+    MLP,
+    BoxHead,
+    ClassHead,
+    attention,
+    inverse_sigmoid,
+    sine_embedding,
+    xavier_linear,
+)
+from .position_encoder import AttentionBias
+from .pyramid import Pyramid
+
+
+class SelfAttention(nn.Module):
+    """Equation 9, followed by a residual and a norm."""
+
+    def __init__(self, dim: int, num_heads: int) -> None:
+        super().__init__()
+        self.num_heads = num_heads
+        self.query_key = xavier_linear(dim, 2 * dim)
+        self.value = xavier_linear(dim, dim)
+        self.output = xavier_linear(dim, dim)
+        self.norm = nn.LayerNorm(dim)
+
+    def forward(
+        self, x: Tensor, position: Tensor, bias: AttentionBias, blocked: Tensor | None
+    ) -> Tensor:
+        """`x` and `position` are (B, N, C); row i may not see column j where `blocked[i, j]`."""
+        query, key, value = (
+            part.unflatten(2, (self.num_heads, -1)).transpose(1, 2)
+            for part in (*self.query_key(x + position).chunk(2, dim=-1), self.value(x))
+        )
+        head_dim = query.shape[-1]
+        query = query * head_dim**-0.5
+        if bias.factors is not None:
+            # Extra channels add the factors' product to the logits without it ever being stored.
+            # Fused kernels want the values just as wide.
+            query, key = (torch.cat(pair, dim=-1) for pair in zip((query, key), bias.factors))
+            value = F.pad(value, (0, query.shape[-1] - head_dim))
+        dense = bias.dense
+        if blocked is not None:
+            dense = torch.where(blocked, -torch.inf, x.new_zeros(()) if dense is None else dense)
+        mixed = attention(query, key, value, dense, scale=1.0)[..., :head_dim]
+        return self.norm(x + self.output(mixed.transpose(1, 2).flatten(2)))
+
+
+class DecoderLayer(nn.Module):
+    """The parts that layers do not share."""
+
+    def __init__(self, shape: LayerShape, num_classes: int) -> None:
+        super().__init__()
+        self.self_attention = SelfAttention(shape.dim, shape.num_heads)
+        self.cross = DeformableLayer(shape)
+        self.class_head = ClassHead(shape.dim, num_classes)
+        self.box_head = BoxHead(shape.dim)
+
+
+class Decoder(nn.Module):
+    def __init__(
+        self,
+        shape: LayerShape,
+        num_layers: int,
+        num_classes: int,
+        position_encoder: nn.Module | None = None,
+    ) -> None:
+        super().__init__()
+        dim = shape.dim
+        self.layers = nn.ModuleList(DecoderLayer(shape, num_classes) for _ in range(num_layers))
+        self.position_mlp = MLP(2 * dim, dim, dim)
+        self.position_scale = MLP(dim, dim, dim)
+        self.position_encoder = position_encoder
+        self.norm = nn.LayerNorm(dim)
+
+    def forward(
+        self,
+        queries: Tensor,
+        boxes: Tensor,
+        memory: Tensor,
+        pyramid: Pyramid,
+        blocked: Tensor | None = None,
+    ) -> Predictions:
+        """
+        Args:
+            queries: (B, N, C) content queries.
+            boxes: (B, N, 4) normalised cxcywh starting boxes, without gradient.
+            blocked: (N, N) pairs hidden from self-attention.
+
+        Returns:
+            Every layer's predictions, stacked on a new first axis.
+        """
+        logits, stages = [], [boxes]
+        for index, layer in enumerate(self.layers):
+            assert isinstance(layer, DecoderLayer)
+            references = pyramid.to_levels(boxes.detach())
+            # Equation 3, on (y, x, w, h).
+            code = sine_embedding(references[:, :, 0, [1, 0, 2, 3]], queries.shape[-1] // 2)
+            position, bias = self.position_mlp(code), AttentionBias()
+            if index > 0:
+                position = position * self.position_scale(queries)
+                if self.position_encoder is not None:
+                    bias = self.position_encoder(stages[-2].detach(), stages[-1].detach())
+            queries = layer.self_attention(queries, position, bias, blocked)
+            queries = layer.cross(queries, position, references, memory, pyramid)
+
+            # Equations 21 and 22. `boxes` keeps its gradient here, so that a layer's loss also
+            # trains the refinement before it ("look forward twice").
+            normed = self.norm(queries)
+            logits.append(layer.class_head(normed))
+            stages.append((layer.box_head(normed) + inverse_sigmoid(boxes)).sigmoid())
+            if index + 1 < len(self.layers):
+                boxes = (layer.box_head(queries) + inverse_sigmoid(boxes.detach())).sigmoid()
+        return Predictions(torch.stack(logits), torch.stack(stages[1:]))

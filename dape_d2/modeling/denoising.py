@@ -1,0 +1,68 @@
+"""Contrastive denoising: training-only queries made from jittered ground truth."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..structures import BACKGROUND, Targets, cxcywh_to_xyxy, xyxy_to_cxcywh
+
+LABEL_NOISE = 0.25
+
+
+class DenoisingQueries(NamedTuple):
+    """D = groups x 2 x G queries an image: in each group, G positives and then G negatives.
+
+    Attributes:
+        content: (B, D, C).
+        boxes: (B, D, 4) normalised cxcywh.
+        assignment: (B, D) the object that each must recover, or `BACKGROUND`.
+    """
+
+    content: Tensor
+    boxes: Tensor
+    assignment: Tensor
+    num_groups: int
+
+    def blocked(self, num_queries: int) -> Tensor:
+        """(D + N, D + N) attention mask: only its own group may see a denoising query."""
+        count = self.content.shape[1]
+        index = torch.arange(count + num_queries, device=self.content.device)
+        group = index // max(1, count // self.num_groups)
+        return (index < count) & (group[:, None] != group)
+
+
+class Denoiser(nn.Module):
+    def __init__(self, dim: int, num_classes: int, num_positives: int) -> None:
+        super().__init__()
+        self.num_positives = num_positives
+        self.label_embedding = nn.Embedding(num_classes, dim)
+
+    def forward(self, targets: Targets) -> DenoisingQueries:
+        batch, slots = targets.classes.shape
+        num_groups = max(1, self.num_positives // slots)
+        layout = (batch, num_groups, 2, slots)
+        classes, valid = (x[:, None, None].expand(layout) for x in (targets.classes, targets.valid))
+        boxes = targets.boxes[:, None, None].expand(*layout, 4)
+        negative = torch.arange(2, device=boxes.device)[:, None]
+
+        redrawn = torch.rand(layout, device=boxes.device) < LABEL_NOISE
+        random_classes = torch.randint_like(classes, self.label_embedding.num_embeddings)
+        content = self.label_embedding(torch.where(redrawn, random_classes, classes))
+
+        # Each corner moves by up to half a side for positives, and by half to one for negatives.
+        shift = (torch.rand_like(boxes) + negative[..., None]) * (
+            2 * torch.randint_like(boxes, 2) - 1
+        )
+        corners = (cxcywh_to_xyxy(boxes) + shift * boxes[..., [2, 3, 2, 3]] / 2).clamp(0, 1)
+        # A negative's corners may cross.
+        first, second = corners.chunk(2, dim=-1)
+        corners = torch.cat([torch.minimum(first, second), torch.maximum(first, second)], dim=-1)
+
+        objects = torch.arange(slots, device=boxes.device)
+        return DenoisingQueries(
+            content=(content * valid[..., None]).flatten(1, 3),
+            boxes=torch.where(valid[..., None], xyxy_to_cxcywh(corners), 0.5).flatten(1, 3),
+            assignment=torch.where(valid & (negative == 0), objects, BACKGROUND).flatten(1),
+            num_groups=num_groups,
+        )

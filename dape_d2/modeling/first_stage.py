@@ -1,0 +1,60 @@
+"""The first stage: a prediction from every memory token, and the choice of proposals."""
+
+import torch
+from torch import Tensor, nn
+from torchvision.ops import nms
+
+from ..structures import Predictions, cxcywh_to_xyxy
+from .layers import BoxHead, ClassHead, xavier_linear
+from .pyramid import Pyramid
+
+# NMS looks at this many of the best tokens for each proposal that it must deliver.
+CANDIDATES_PER_PROPOSAL = 4
+
+
+class FirstStage(nn.Module):
+    def __init__(
+        self,
+        *,
+        dim: int,
+        num_classes: int,
+        num_proposals: int,
+        anchor_size: float,
+        nms_thresh: float,
+    ) -> None:
+        super().__init__()
+        self.num_proposals = num_proposals
+        self.anchor_size = anchor_size
+        self.nms_thresh = nms_thresh
+        self.projection = xavier_linear(dim, dim)
+        self.norm = nn.LayerNorm(dim)
+        self.class_head = ClassHead(dim, num_classes)
+        self.box_head = BoxHead(dim)
+
+    def forward(self, memory: Tensor, pyramid: Pyramid) -> Predictions:
+        """Refine one square anchor for each of (B, S, C) tokens (equation 1).
+
+        Tokens in the padding or at the very edge of the image are not `valid`.
+        """
+        sides = self.anchor_size * 2 ** pyramid.levels.to(pyramid.centres)
+        anchors = torch.cat([pyramid.centres, sides[:, None].expand_as(pyramid.centres)], dim=-1)
+        valid = ((anchors > 0.01) & (anchors < 0.99)).all(-1)
+        features = self.norm(self.projection(memory).to(memory.dtype))
+        boxes = (self.box_head(features) + torch.logit(anchors, eps=0.01)).sigmoid()
+        return Predictions(self.class_head(features), boxes, valid)
+
+    @torch.no_grad()
+    def select(self, dense: Predictions) -> Tensor:
+        """(B, N) indices of the best tokens by their highest class logit, duplicates last."""
+        assert dense.valid is not None
+        scores = dense.logits.amax(-1).masked_fill(~dense.valid, -torch.inf)
+        ranked = scores.argsort(dim=1, descending=True, stable=True)
+        if self.nms_thresh < 1:
+            candidates = ranked[:, : CANDIDATES_PER_PROPOSAL * self.num_proposals]
+            # 0: kept by NMS, 1: suppressed but fit to fill up with, 2: not valid.
+            tiers = 2 - dense.valid.gather(1, candidates).long()
+            for tier, indices, boxes, image_scores in zip(tiers, candidates, dense.boxes, scores):
+                keep = nms(cxcywh_to_xyxy(boxes[indices]), image_scores[indices], self.nms_thresh)
+                tier[keep] = torch.where(tier[keep] == 1, 0, 2)
+            ranked = candidates.gather(1, tiers.argsort(dim=1, stable=True))
+        return ranked[:, : self.num_proposals]

@@ -1,0 +1,114 @@
+"""A frozen vision transformer, such as DINOv2, whose features can be cached."""
+
+import functools
+import hashlib
+import json
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.layers import ShapeSpec
+from detectron2.modeling import BACKBONE_REGISTRY, Backbone
+from timm.models import VisionTransformer
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..errors import DapeError
+from ..files import hash_values
+from ..precision import DTYPES, autocast, resolve_precision
+from .backbones import create_timm_model
+from .layers import attention
+
+
+class _SelfAttention(nn.Module):
+    """A timm attention layer's weights on `layers.attention`, which avoids a slow CPU kernel."""
+
+    def __init__(self, source: Any) -> None:
+        super().__init__()
+        self.source = source
+
+    def forward(self, x: Tensor, **_: Any) -> Tensor:
+        layer = self.source
+        query, key, value = (
+            layer.qkv(x).unflatten(2, (3, layer.num_heads, -1)).permute(2, 0, 3, 1, 4)
+        )
+        x = attention(layer.q_norm(query), layer.k_norm(key), value)
+        return layer.proj(x.transpose(1, 2).flatten(2))
+
+
+@functools.cache
+def _load_trunk(
+    name: str, pretrained: bool, file: str, kwargs: str, precision: str, device: str
+) -> tuple[Any, str]:
+    """The network, shared by all models in the process, and a hash of its weights."""
+    # Random weights are stored nowhere, so they must come out the same every time.
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        trunk = create_timm_model(
+            name, pretrained, file, num_classes=0, dynamic_img_size=True, **json.loads(kwargs)
+        )
+    if not isinstance(trunk, VisionTransformer):
+        raise DapeError(f"{name} is not a plain vision transformer; use TimmBackbone for it.")
+    digest = hashlib.sha256()
+    for tensor in trunk.state_dict().values():
+        digest.update(tensor.contiguous().numpy())
+    for block in trunk.blocks:
+        block.attn = _SelfAttention(block.attn)
+    for module in trunk.modules():
+        if isinstance(module, nn.Linear):
+            module.to(DTYPES[precision])
+    return trunk.requires_grad_(False).eval().to(device), digest.hexdigest()
+
+
+@BACKBONE_REGISTRY.register()
+class FrozenViT(Backbone):
+    """Maps RGB images in [0, 255] to one feature map, with its own pixel normalisation.
+
+    The trunk is not a submodule: checkpoints and model folders name it instead of copying it.
+
+    Attributes:
+        weights_hash: identifies the trunk's weights.
+        fingerprint: changes whenever the features of some image would.
+    """
+
+    def __init__(self, cfg: CfgNode, input_shape: ShapeSpec | None = None) -> None:
+        super().__init__()
+        options, device = cfg.MODEL.TIMM, cfg.MODEL.DEVICE
+        self.precision = resolve_precision(cfg.MODEL.PRECISION, device)
+        self.blocks = list(options.OUT_INDICES)
+        kwargs = json.dumps(options.KWARGS, sort_keys=True)
+        trunk, self.weights_hash = _load_trunk(
+            options.NAME, options.PRETRAINED, options.FILE, kwargs, self.precision, device
+        )
+        self._trunk = (trunk,)
+        self.patch_size = trunk.patch_embed.patch_size[0]
+        self.fingerprint = hash_values(
+            options.NAME, kwargs, self.weights_hash, self.blocks, self.precision, device
+        )
+        self._out_features = ["tokens"]
+        self._out_feature_channels = {"tokens": trunk.embed_dim * len(self.blocks)}
+        self._out_feature_strides = {"tokens": self.patch_size}
+
+    @torch.no_grad()
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        """(B, 3, H, W) unpadded images -> {"tokens": (B, C, h, w)} in float16, as cached.
+
+        Images are stretched to a whole number of patches, so the map covers them exactly.
+        """
+        (trunk,) = self._trunk
+        images = images.to(trunk.pos_embed) / 255
+        mean, std = (images.new_tensor(trunk.pretrained_cfg[key]) for key in ("mean", "std"))
+        images = (images - mean[:, None, None]) / std[:, None, None]
+        size = [
+            max(1, round(side / self.patch_size)) * self.patch_size for side in images.shape[2:]
+        ]
+        images = F.interpolate(images, size, mode="bilinear")
+        with autocast(self.precision, images.device):
+            maps = trunk.forward_intermediates(
+                images, self.blocks, norm=True, stop_early=True, intermediates_only=True
+            )
+        return {"tokens": torch.cat(maps, dim=1).half()}
+
+    def extract(self, image: Tensor) -> Tensor:
+        """One (3, H, W) image -> its (h, w, C) features."""
+        return self(image[None])["tokens"][0].permute(1, 2, 0).contiguous()

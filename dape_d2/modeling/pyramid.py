@@ -1,0 +1,102 @@
+"""The neck, and the geometry of the flattened multi-scale features that it feeds.
+
+Shapes: B images, L levels, S tokens over all levels, C channels.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+@dataclass(frozen=True)
+class Pyramid:
+    """Where each token lies. Normalised coordinates run from 0 to 1 over the *unpadded* image.
+
+    Attributes:
+        shapes: each level's padded (height, width).
+        levels: (S,) each token's level.
+        centres: (B, S, 2) normalised (x, y) of each token's centre.
+        padding: (B, S) true for tokens beyond the image, or None if there are none.
+        valid_ratios: (B, L, 2) the share of each level's (width, height) that the image covers.
+    """
+
+    shapes: list[tuple[int, int]]
+    levels: Tensor
+    centres: Tensor
+    padding: Tensor | None
+    valid_ratios: Tensor
+
+    @classmethod
+    def of(
+        cls,
+        shapes: Sequence[tuple[int, int]],
+        image_sizes: Sequence[tuple[int, int]],
+        canvas: Sequence[int],
+        like: Tensor,
+    ) -> "Pyramid":
+        """Lay out levels of the given shapes over (height, width) images padded to `canvas`."""
+        level_sizes = torch.tensor(shapes).flip(-1)  # (L, 2) as (x, y)
+        sizes, canvas_size = torch.tensor(image_sizes).flip(-1), torch.tensor(canvas).flip(-1)
+        # A token counts as image if its top-left corner does: a nearest-resized padding mask.
+        valid = -(-sizes[:, None] * level_sizes // canvas_size)  # (B, L, 2)
+        levels = torch.arange(len(shapes)).repeat_interleave(level_sizes.prod(1))
+        cells = torch.cat(
+            [torch.cartesian_prod(torch.arange(h), torch.arange(w)).flip(-1) for h, w in shapes]
+        )
+        padding = (cells >= valid[:, levels]).any(-1)
+        valid = valid.to(like)
+        return cls(
+            shapes=list(shapes),
+            levels=levels.to(like.device),
+            centres=(cells.to(like) + 0.5) / valid[:, levels],
+            padding=padding.to(like.device) if padding.any() else None,
+            valid_ratios=valid / level_sizes.to(like),
+        )
+
+    def to_levels(self, coordinates: Tensor) -> Tensor:
+        """(B, N, 2 or 4) normalised points or boxes -> (B, N, L, 2 or 4) on the padded levels."""
+        ratios = self.valid_ratios.repeat(1, 1, coordinates.shape[-1] // 2)
+        return coordinates[:, :, None] * ratios[:, None]
+
+    def zero_padding(self, tokens: Tensor) -> Tensor:
+        """Zero the padded ones of (B, S, C) tokens."""
+        return tokens if self.padding is None else tokens.masked_fill(self.padding[..., None], 0)
+
+    def unflatten(self, tokens: Tensor) -> list[Tensor]:
+        """(B, S, C) tokens -> one (B, C, H, W) map a level."""
+        parts = tokens.transpose(1, 2).split([h * w for h, w in self.shapes], dim=2)
+        return [part.unflatten(2, shape) for part, shape in zip(parts, self.shapes)]
+
+
+def pad_maps(maps: Sequence[Tensor]) -> Tensor:
+    """Zero-pad (h, w, C) maps at the bottom and right into one channels-last (B, C, H, W)."""
+    height, width = (max(x.shape[axis] for x in maps) for axis in (0, 1))
+    padded = [F.pad(x, (0, 0, 0, width - x.shape[1], 0, height - x.shape[0])) for x in maps]
+    return torch.stack(padded).permute(0, 3, 1, 2)
+
+
+class Neck(nn.Module):
+    """Projects backbone maps to a common width and adds coarser levels by strided convolutions."""
+
+    def __init__(self, in_channels: Sequence[int], dim: int, num_levels: int) -> None:
+        super().__init__()
+        extra_channels = [in_channels[-1], *[dim] * num_levels][: num_levels - len(in_channels)]
+        self.lateral = nn.ModuleList(_projection(c, dim, kernel=1, stride=1) for c in in_channels)
+        self.extra = nn.ModuleList(_projection(c, dim, kernel=3, stride=2) for c in extra_channels)
+
+    def forward(self, maps: Sequence[Tensor]) -> list[Tensor]:
+        levels = [project(x) for project, x in zip(self.lateral, maps)]
+        x = maps[-1]
+        for project in self.extra:
+            x = project(x)
+            levels.append(x)
+        return levels
+
+
+def _projection(in_channels: int, dim: int, kernel: int, stride: int) -> nn.Module:
+    conv = nn.Conv2d(in_channels, dim, kernel, stride, padding=kernel // 2, bias=False)
+    nn.init.xavier_uniform_(conv.weight)
+    return nn.Sequential(conv, nn.GroupNorm(dim // 8, dim))

@@ -1,0 +1,46 @@
+"""Content queries for the decoder: the Shifted Query Sampler and the baseline it replaces."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from .layers import xavier_linear
+from .pyramid import Pyramid
+
+
+class LearnedQueries(nn.Module):
+    """One embedding for each proposal rank, whatever the image shows."""
+
+    def __init__(self, dim: int, num_queries: int) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(num_queries, dim)
+
+    def forward(self, memory: Tensor, pyramid: Pyramid, proposals: Tensor) -> Tensor:
+        """(B, S, C) memory and (B, N, 4) normalised cxcywh proposals -> (B, N, C) queries."""
+        return self.embedding.weight[: proposals.shape[1]].expand(len(proposals), -1, -1)
+
+
+class ShiftedQuerySampler(LearnedQueries):
+    """Reads each content query where its proposal points, not where its token lay.
+
+    The spatial shift (equation 2) moves the sample to the refined box's centre, and the
+    cross-scale shift (equation 4) repeats it on every level. Equation 5 adds the embedding.
+    """
+
+    def __init__(self, dim: int, num_queries: int, num_levels: int) -> None:
+        super().__init__(dim, num_queries)
+        # The per-level matrices W_l side by side.
+        self.level_projection = xavier_linear(num_levels * dim, dim)
+        self.embedding_projection = xavier_linear(dim, dim)
+
+    def forward(self, memory: Tensor, pyramid: Pyramid, proposals: Tensor) -> Tensor:
+        grids = 2 * pyramid.to_levels(proposals[..., :2]) - 1  # (B, N, L, 2)
+        samples = [
+            F.grid_sample(level, grid, align_corners=False)  # (B, C, N, 1)
+            for level, grid in zip(
+                pyramid.unflatten(pyramid.zero_padding(memory)), grids.split(1, 2)
+            )
+        ]
+        content = self.level_projection(torch.cat(samples, dim=1)[..., 0].transpose(1, 2))
+        embedding = self.embedding_projection(super().forward(memory, pyramid, proposals))
+        return (content + embedding).to(memory.dtype)

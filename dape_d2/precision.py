@@ -1,0 +1,32 @@
+"""Mixed precision on CPUs and GPUs."""
+
+import torch
+from torch import Tensor
+
+from .errors import DapeError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def resolve_precision(name: str, device: str | torch.device) -> str:
+    """Turn `MODEL.PRECISION` into a key of `DTYPES`; "auto" is 16-bit only where that is faster."""
+    if name in DTYPES:
+        return name
+    if name != "auto":
+        raise DapeError(f"MODEL.PRECISION is {name!r}; choose from auto, {', '.join(DTYPES)}.")
+    kind = torch.device(device).type
+    if kind == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    return "bf16" if kind == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
+
+
+def autocast(precision: str, device: torch.device) -> torch.autocast:
+    """Run a block at `precision`. "fp32" also switches an enclosing autocast off."""
+    if precision == "fp32":
+        return torch.autocast(device.type, enabled=False)
+    return torch.autocast(device.type, DTYPES[precision])
+
+
+def widen(x: Tensor) -> Tensor:
+    """16-bit floats become float32; float32 and float64 pass through."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))

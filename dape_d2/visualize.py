@@ -1,0 +1,38 @@
+"""Pictures of detections."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from detectron2.utils.colormap import colormap
+from detectron2.utils.visualizer import Visualizer
+
+from .data.dataset import Dataset
+from .data.mapper import read_image
+from .evaluation import Detections
+
+# Small images are enlarged to this long side, so that labels stay legible.
+MIN_PICTURE_SIDE = 480
+
+
+def draw_detections(
+    dataset: Dataset, detections: Detections, images: Iterable[int], folder: Path, min_score: float
+) -> None:
+    """Write one JPEG with named boxes for each index into `dataset.records`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    palette = colormap(rgb=True, maximum=1)
+    for index in images:
+        record = dataset.records[index]
+        image = read_image(record)
+        shown = (detections.images == index) & (detections.scores >= min_score)
+        classes, scores = detections.classes[shown], detections.scores[shown]
+        scale = max(1.0, MIN_PICTURE_SIDE / max(image.shape))
+        picture = Visualizer(image, scale=scale).overlay_instances(
+            boxes=detections.boxes[shown],
+            # Matplotlib would read text between dollar signs as a formula.
+            labels=[
+                f"{dataset.classes[label]} {score:.0%}".replace("$", r"\$")
+                for label, score in zip(classes, scores)
+            ],
+            assigned_colors=[palette[label % len(palette)] for label in classes],
+        )
+        picture.save(str(folder / f"{Path(record['file_name']).stem}.jpg"))

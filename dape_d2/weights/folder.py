@@ -1,0 +1,68 @@
+"""A saved model: a folder of safetensors weights, a config and a small manifest."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from detectron2.config import CfgNode
+from safetensors.torch import save
+
+from ..config import dape_defaults, load_config
+from ..errors import DapeError
+from ..files import atomic_path, write_json, write_text
+
+FORMAT_VERSION = 1
+MANIFEST, CONFIG, WEIGHTS = "model.json", "config.yaml", "model.safetensors"
+
+
+def backbone_hash(model: Any) -> str | None:
+    """Identifies a frozen backbone, which a saved model names but does not hold."""
+    return getattr(model.backbone, "weights_hash", None)
+
+
+def weights_file(path: Path) -> Path:
+    """The file that holds the tensors of a model folder or checkpoint."""
+    return path / WEIGHTS if path.is_dir() else path
+
+
+def save_model(model: Any, cfg: CfgNode, folder: Path) -> None:
+    """Write everything that prediction needs. The manifest comes last and marks it complete."""
+    known = dape_defaults()
+    stored = CfgNode({key: node for key, node in cfg.clone().items() if key in known})
+    stored.defrost()
+    # Where and from what it was trained is no business of the machine that loads it.
+    stored.MODEL.WEIGHTS = stored.MODEL.FOLDER = ""
+    del stored.MODEL["DEVICE"], stored["OUTPUT_DIR"]
+
+    (folder / MANIFEST).unlink(missing_ok=True)
+    with atomic_path(folder / WEIGHTS) as temporary:
+        temporary.write_bytes(save({k: v.contiguous() for k, v in model.state_dict().items()}))
+    write_text(folder / CONFIG, stored.dump())
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "classes": model.class_names,
+        "backbone_hash": backbone_hash(model),
+    }
+    write_json(folder / MANIFEST, manifest)
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+    except (OSError, ValueError) as error:
+        raise DapeError(f"{folder} is not a complete model folder: {error}") from error
+    if manifest["format_version"] > FORMAT_VERSION:
+        raise DapeError(
+            f"{folder} has model format {manifest['format_version']}, but this release reads up "
+            f"to {FORMAT_VERSION}. Upgrade DAPE."
+        )
+    return manifest
+
+
+def load_model_config(folder: str | Path, overrides: Sequence[str] = ()) -> CfgNode:
+    """The config under which `build_model` and `DefaultPredictor` give the saved model."""
+    read_manifest(Path(folder))
+    cfg = load_config(Path(folder) / CONFIG, overrides)
+    cfg.MODEL.FOLDER = str(folder)
+    return cfg

@@ -1,0 +1,94 @@
+"""Strict loading of weights, with class rows matched by name."""
+
+import logging
+import pickle
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from ..errors import DapeError
+from . import relation_detr
+from .folder import WEIGHTS, backbone_hash, read_manifest
+
+# Parameters whose first axis runs over the classes.
+CLASS_ROWS = ("class_head.weight", "class_head.bias", "label_embedding.weight")
+# Parts that a config switch adds or removes; training may start from a model that differs in them.
+SWITCHED_PARTS = ("query_sampler.", "decoder.position_encoder.", "denoiser.")
+
+logger = logging.getLogger(__name__)
+
+
+class Weights(NamedTuple):
+    tensors: dict[str, Tensor]
+    classes: Sequence[str] = ()
+    backbone_hash: str | None = None
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    """Read a `.pth` file without running any code that it holds."""
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except (OSError, EOFError, RuntimeError, pickle.UnpicklingError) as error:
+        cause = getattr(error, "strerror", None) or "it is damaged or holds more than tensors"
+        raise DapeError(f"{path}: cannot read the checkpoint: {cause}.") from error
+
+
+def read_weights(path: Path) -> Weights:
+    """Read a model folder, a training checkpoint or one of Relation-DETR's checkpoints."""
+    if path.is_dir():
+        manifest = read_manifest(path)
+        try:
+            tensors = load_file(path / WEIGHTS)
+        except (OSError, SafetensorError) as error:
+            raise DapeError(f"{path / WEIGHTS}: {error}") from error
+        return Weights(tensors, manifest["classes"], manifest["backbone_hash"])
+    content = read_checkpoint(path)
+    tensors = content.get("model", content)
+    if relation_detr.recognises(tensors):
+        return Weights(relation_detr.convert(tensors), relation_detr.class_names(tensors))
+    return Weights(tensors, content.get("classes", ()), content.get("backbone_hash"))
+
+
+def load_weights(model: Any, path: Path, for_training: bool = False) -> None:
+    """Load `path` into `model`, or refuse with the keys that do not fit.
+
+    Class rows go to the model's class of the same name. With `for_training`, classes and
+    `SWITCHED_PARTS` that the file lacks keep their initial values; this is how a head grows.
+    """
+    weights = read_weights(path)
+    if weights.backbone_hash not in (None, backbone_hash(model)):
+        raise DapeError(f"{path} was trained on a frozen backbone with other weights.")
+    own, tensors = model.state_dict(), dict(weights.tensors)
+
+    if weights.classes and model.class_names:
+        new = [name for name in model.class_names if name not in weights.classes]
+        if new and not for_training:
+            raise DapeError(f"{path} was not trained on the classes {new}.")
+        rows = [row for row, name in enumerate(model.class_names) if name not in new]
+        source_rows = [weights.classes.index(model.class_names[row]) for row in rows]
+        for key in own.keys() & tensors.keys():
+            if key.endswith(CLASS_ROWS) and own[key].shape[1:] == tensors[key].shape[1:]:
+                grown = own[key].clone()
+                grown[rows] = tensors[key][source_rows].to(grown)
+                tensors[key] = grown
+
+    excused = SWITCHED_PARTS if for_training else ()
+    problems = {
+        "missing": [k for k in own if k not in tensors and not k.startswith(excused)],
+        "unexpected": [k for k in tensors if k not in own and not k.startswith(excused)],
+        "wrong shape": [k for k in own if k in tensors and own[k].shape != tensors[k].shape],
+    }
+    if lines := [f"{kind}: {_abridge(keys)}" for kind, keys in problems.items() if keys]:
+        raise DapeError("\n  ".join([f"{path} does not fit the configured model.", *lines]))
+    if fresh := model.load_state_dict(tensors, strict=False).missing_keys:
+        logger.info("Not in %s, so newly initialised: %s", path, _abridge(fresh))
+
+
+def _abridge(keys: Sequence[str], limit: int = 5) -> str:
+    rest = f" and {len(keys) - limit} more" if len(keys) > limit else ""
+    return ", ".join(keys[:limit]) + rest
