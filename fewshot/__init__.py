@@ -1,0 +1,1 @@
+"""Few-shot detection: benchmarks, shots, methods, the pipeline and its tables."""

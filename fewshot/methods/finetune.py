@@ -1,0 +1,19 @@
+"""Plain fine-tuning: grow the class heads by name, then train on the shots."""
+
+from pathlib import Path
+
+from detectron2.config import CfgNode
+
+from dape_d2.data.dataset import Dataset
+
+from .method import Method, adaptation_config, train
+
+
+class Finetune(Method):
+    def adapt(self, cfg: CfgNode, base_model: Path, shots: Dataset) -> None:
+        cfg = adaptation_config(cfg, shots)
+        cfg.MODEL.WEIGHTS = str(base_model)
+        train(cfg, shots)
+
+
+METHOD = Finetune()

@@ -1,0 +1,56 @@
+"""Which parts of a config each kind of stage depends on."""
+
+import copy
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from detectron2.config import CfgNode
+
+import dape_d2
+from dape_d2.data.feature_cache import frozen_backbone
+from dape_d2.files import hash_file, hash_values
+from dape_d2.precision import resolve_precision
+from dape_d2.weights import weights_file
+
+NO_EFFECT = (
+    "OUTPUT_DIR",
+    "DATASETS",
+    "DATALOADER.NUM_WORKERS",
+    "DATALOADER.FEATURE_CACHE_GB",
+    "SOLVER.CHECKPOINT_PERIOD",
+)
+ADAPTATION = ("ADAPT",)
+TESTING = ("TEST", "INPUT.MIN_SIZE_TEST", "INPUT.MAX_SIZE_TEST")
+
+
+class ConfigKeys(NamedTuple):
+    """Hashes of the settings up to and including each step."""
+
+    base: str
+    adaptation: str
+    testing: str
+
+
+def config_keys(cfg: CfgNode) -> ConfigKeys:
+    settings = _without(cfg, NO_EFFECT)
+    model = settings["MODEL"]
+    # What a setting stands for counts, not how it is spelt.
+    model["PRECISION"] = resolve_precision(cfg.MODEL.PRECISION, cfg.MODEL.DEVICE)
+    for node, key in ((model, "WEIGHTS"), (model, "FOLDER"), (model["TIMM"], "FILE")):
+        node[key] = node[key] and hash_file(weights_file(Path(node[key])))
+    backbone = frozen_backbone(cfg)
+    shared = (dape_d2.__version__, backbone and backbone.fingerprint)
+    return ConfigKeys(
+        *(
+            hash_values(shared, _without(settings, later))
+            for later in (ADAPTATION + TESTING, TESTING, ())
+        )
+    )
+
+
+def _without(settings: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
+    settings = copy.deepcopy(settings)
+    for key in keys:
+        section, _, name = key.rpartition(".")
+        del (settings[section] if section else settings)[name]
+    return settings

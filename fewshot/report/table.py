@@ -1,0 +1,59 @@
+"""Result records -> rows of means and intervals -> Markdown."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from dape_d2.files import write_json, write_text
+
+from .record import METRICS, Result
+
+Row = dict[str, Any]
+LABELS = ("benchmark", "method", "preset", "setting", "split", "shots", "runs")
+
+
+def mean_and_interval(values: Sequence[float | None]) -> dict[str, float | None]:
+    """TFA's 95% interval: 1.96 population standard deviations over the root of n."""
+    known = [value for value in values if value is not None]
+    if not known:
+        return {"mean": None, "ci95": None}
+    ci95 = 1.96 * statistics.pstdev(known) / math.sqrt(len(known))
+    return {"mean": statistics.fmean(known), "ci95": ci95}
+
+
+def aggregate(results: Iterable[Result]) -> list[Row]:
+    """One row for each set of results that differ in nothing but the seed."""
+    groups = defaultdict(list)
+    for result in results:
+        groups[result.conditions, result.base_checkpoint].append(result)
+    return [
+        asdict(conditions)
+        | {"base_checkpoint": base, "runs": len(runs), "seeds": [run.seed for run in runs]}
+        | {name: mean_and_interval([run.metrics[name] for run in runs]) for name in METRICS}
+        for (conditions, base), runs in groups.items()
+    ]
+
+
+def to_markdown(rows: Sequence[Row]) -> str:
+    lines = [[*LABELS, *METRICS]]
+    for row in rows:
+        scores = [_format_score(row[name], row["runs"]) for name in METRICS]
+        lines.append([str(row[label]) for label in LABELS] + scores)
+    widths = [max(map(len, column)) for column in zip(*lines)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "".join(f"| {' | '.join(map(str.ljust, line, widths))} |\n" for line in lines)
+
+
+def _format_score(score: dict[str, float | None], runs: int) -> str:
+    if score["mean"] is None:
+        return "–"
+    return f"{score['mean']:.1f}" + (f" ± {score['ci95']:.1f}" if runs > 1 else "")
+
+
+def save_table(rows: Sequence[Row], folder: Path) -> None:
+    write_text(folder / "table.md", to_markdown(rows))
+    write_json(folder / "table.json", rows)

@@ -1,0 +1,45 @@
+"""Parsing of SPLIT, SHOTS and --seeds."""
+
+import re
+
+from typer import BadParameter
+
+MAX_SEEDS = 10_000
+
+
+def parse_splits(text: str) -> list[int]:
+    if not re.fullmatch(r"split\d+(,\d+)*", text):
+        raise BadParameter(f"SPLIT is {text!r}; write split1 or split1,2,3.")
+    return _numbers(text)
+
+
+def parse_shots(text: str) -> list[int]:
+    if not re.fullmatch(r"[1-9]\d*(,[1-9]\d*)*shot", text):
+        raise BadParameter(f"SHOTS is {text!r}; write 10shot or 1,2,3,5,10shot.")
+    return _numbers(text)
+
+
+def parse_seeds(text: str) -> list[int]:
+    seeds: list[int] = []
+    for part in text.split(","):
+        match = re.fullmatch(r"(\d+)(?:-(\d+))?", part)
+        first, last = (int(match[1]), int(match[2] or match[1])) if match else (0, -1)
+        if not 0 <= last - first < MAX_SEEDS:
+            raise BadParameter(f"--seeds is {text!r}; write 0-9 or 0,3,5 (at most {MAX_SEEDS}).")
+        seeds += range(first, last + 1)
+    return list(dict.fromkeys(seeds))
+
+
+def parse_sweep(words: list[str]) -> tuple[list[int], list[int], list[str]]:
+    """`[SPLIT] [SHOTS] [KEY VALUE...]` -> splits, shots and overrides. Config keys are capitals."""
+    count = next((i for i, word in enumerate(words) if word[:1].isupper()), len(words))
+    rest = words[:count]
+    split = rest.pop(0) if rest and not rest[0].endswith("shot") else "split1"
+    splits, shots = parse_splits(split), parse_shots(rest.pop(0) if rest else "10shot")
+    if rest:
+        raise BadParameter(f"{rest[0]!r} is neither SPLIT, SHOTS nor a config KEY.")
+    return splits, shots, words[count:]
+
+
+def _numbers(text: str) -> list[int]:
+    return list(dict.fromkeys(int(number) for number in re.findall(r"\d+", text)))
