@@ -19,6 +19,8 @@ INPUT:
 SOLVER:
   IMS_PER_BATCH: 16
   BASE_LR: 0.0002
+  AMP:
+    ENABLED: true
   CLIP_GRADIENTS:
     ENABLED: true
     CLIP_TYPE: full_model

@@ -16,6 +16,7 @@ MODEL:
     NUM_QUERIES: 60
     ANCHOR_SIZE: 0.15
     DENOISING_QUERIES: 20
+    POOLED_CLASSIFIER: true
 INPUT:
   # One view an image, the same as in testing: each further one costs a pass of the backbone.
   MIN_SIZE_TRAIN: [336]
@@ -28,11 +29,13 @@ INPUT:
 SOLVER:
   IMS_PER_BATCH: 8
   BASE_LR: 0.0008
+  LR_FACTORS: [[sampling_offsets, 0.1]]
   WEIGHT_DECAY: 0.1
   LR_SCHEDULER_NAME: WarmupCosineLR
   WARMUP_ITERS: 200
-  MAX_ITER: 4000
+  MAX_ITER: 5000
   CHECKPOINT_PERIOD: 500
 TEST:
   IMS_PER_BATCH: 8
   DETECTIONS_PER_IMAGE: 100
+  NMS_THRESH: 0.5

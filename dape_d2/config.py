@@ -9,6 +9,7 @@ import yaml
 from detectron2.config import CfgNode, get_cfg
 
 from .errors import DapeError
+from .validation import check_config
 
 
 def add_dape_config(cfg: CfgNode) -> None:
@@ -57,6 +58,8 @@ def add_dape_config(cfg: CfgNode) -> None:
     dape.ONE_TO_MANY = True
     # 1.0 turns NMS off.
     dape.NMS_THRESH = 0.8
+    # Not in the paper: class-agnostic heads plus a linear probe on the backbone's finest map.
+    dape.POOLED_CLASSIFIER = False
 
     # [text, factor] pairs: a parameter whose name holds the text gets that multiple of BASE_LR.
     # The first match counts, and 0 freezes.
@@ -69,6 +72,8 @@ def add_dape_config(cfg: CfgNode) -> None:
     # Disk space for a frozen backbone's features; 0 turns the cache off.
     cfg.DATALOADER.FEATURE_CACHE_GB = 20.0
     cfg.TEST.IMS_PER_BATCH = 1
+    # Not in the paper: per-class NMS on the detections, for short schedules. 1.0 turns it off.
+    cfg.TEST.NMS_THRESH = 1.0
 
 
 def dape_defaults() -> CfgNode:
@@ -96,15 +101,16 @@ def load_config(
     if not path.is_file():
         raise DapeError(f"{name}: no such config file.")
     cfg = dape_defaults() if defaults is None else defaults.clone()
-    # yacs reports unknown keys and wrong types through all three built-in exceptions.
+    # yacs reports unknown keys and wrong types through assorted built-in exceptions.
     try:
         cfg.merge_from_file(str(path), allow_unsafe=False)
-    except (AssertionError, KeyError, ValueError, OSError, yaml.YAMLError) as error:
+    except (AssertionError, KeyError, TypeError, ValueError, OSError, yaml.YAMLError) as error:
         raise DapeError(f"{path}: {error}") from error
     try:
         cfg.merge_from_list(list(overrides))
     except (AssertionError, KeyError, ValueError) as error:
         raise DapeError(f"Bad KEY VALUE override: {error}") from error
+    check_config(cfg)
     return cfg
 
 

@@ -3,17 +3,13 @@
 import torch
 from torch import Tensor
 
-from .errors import DapeError
-
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def resolve_precision(name: str, device: str | torch.device) -> str:
     """Turn `MODEL.PRECISION` into a key of `DTYPES`; "auto" is 16-bit only where that is faster."""
-    if name in DTYPES:
-        return name
     if name != "auto":
-        raise DapeError(f"MODEL.PRECISION is {name!r}; choose from auto, {', '.join(DTYPES)}.")
+        return name
     kind = torch.device(device).type
     if kind == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"

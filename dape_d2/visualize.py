@@ -1,9 +1,9 @@
 """Pictures of detections."""
 
+import colorsys
 from collections.abc import Iterable
 from pathlib import Path
 
-from detectron2.utils.colormap import colormap
 from detectron2.utils.visualizer import Visualizer
 
 from .data.dataset import Dataset
@@ -14,12 +14,16 @@ from .evaluation import Detections
 MIN_PICTURE_SIDE = 480
 
 
+def _colour(label: int) -> tuple[float, float, float]:
+    # Steps of the golden ratio keep any number of hues apart.
+    return colorsys.hsv_to_rgb(label * 0.618 % 1, 0.8, 1.0)
+
+
 def draw_detections(
     dataset: Dataset, detections: Detections, images: Iterable[int], folder: Path, min_score: float
 ) -> None:
     """Write one JPEG with named boxes for each index into `dataset.records`."""
     folder.mkdir(parents=True, exist_ok=True)
-    palette = colormap(rgb=True, maximum=1)
     for index in images:
         record = dataset.records[index]
         image = read_image(record)
@@ -33,6 +37,6 @@ def draw_detections(
                 f"{dataset.classes[label]} {score:.0%}".replace("$", r"\$")
                 for label, score in zip(classes, scores)
             ],
-            assigned_colors=[palette[label % len(palette)] for label in classes],
+            assigned_colors=[_colour(label) for label in classes],
         )
         picture.save(str(folder / f"{Path(record['file_name']).stem}.jpg"))

@@ -6,6 +6,7 @@ from detectron2.config import CfgNode
 
 from dape_d2.config import dape_defaults, load_config, packaged_configs
 from dape_d2.errors import DapeError
+from dape_d2.validation import CHOICES, require_choice, require_positive
 
 
 def add_fewshot_config(cfg: CfgNode) -> None:
@@ -33,4 +34,7 @@ def method_config(method: str, preset: str, overrides: Sequence[str] = ()) -> Cf
     if (method, preset) not in choices:
         known = ", ".join("/".join(choice) for choice in choices)
         raise DapeError(f"There is no method/preset {method}/{preset}; choose from {known}.")
-    return load_config(choices[method, preset], overrides, fewshot_defaults())
+    cfg = load_config(choices[method, preset], overrides, fewshot_defaults())
+    require_positive(cfg, "ADAPT.MIN_ITER", "ADAPT.IMS_PER_BATCH", "ADAPT.BASE_LR")
+    require_choice(cfg, "ADAPT.RANDOM_FLIP", CHOICES["INPUT.RANDOM_FLIP"])
+    return cfg

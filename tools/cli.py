@@ -75,8 +75,8 @@ def fsod(
         else:
             rows = aggregate(sweep.run())
             text = to_markdown(rows)
-            save_table(rows, sweep.out)
-            logger.info("Table: %s", sweep.out / "table.md")
+            save_table(rows, sweep.table_name)
+            logger.info("Table: %s.md", sweep.table_name)
             logger.info("Pictures: %s", sweep.stages[0].folder / PICTURES_FOLDER)
         print(json.dumps(rows, indent=1) if as_json else text.rstrip())
 

@@ -1,9 +1,10 @@
 """Create a conda environment from environment.yml without conda.
 
-Usage: create_env.py ENVIRONMENT_YML PREFIX. Needs py-rattler and PyYAML; `env.sh` provides them.
+Usage: create_env.py ENVIRONMENT_YML PREFIX STAMP. `env.sh` provides py-rattler and PyYAML.
 """
 
 import asyncio
+import fcntl
 import subprocess
 import sys
 from pathlib import Path
@@ -28,7 +29,7 @@ def install_pip_packages(requirements: list[str], prefix: Path, project: Path) -
     subprocess.check_call([*pip, "install", "--quiet", *pins, *arguments], cwd=project)
 
 
-def main(environment_file: Path, prefix: Path) -> None:
+def create(environment_file: Path, prefix: Path) -> None:
     environment = yaml.safe_load(environment_file.read_text())
     entries = environment["dependencies"]
     specs = [entry for entry in entries if isinstance(entry, str)]
@@ -37,5 +38,20 @@ def main(environment_file: Path, prefix: Path) -> None:
     install_pip_packages(requirements, prefix, environment_file.parent)
 
 
+def main(environment_file: Path, prefix: Path, stamp: str) -> None:
+    """An empty stamp file claims the folder; it is filled last, so an interrupted set-up reruns."""
+    stamp_file = prefix / ".dape-stamp"
+    prefix.mkdir(parents=True, exist_ok=True)
+    # Installing would remove whatever packages someone else's environment has beyond ours.
+    if any(prefix.iterdir()) and not stamp_file.exists():
+        sys.exit(f"Error: {prefix} is in use by something else. Set $DAPE_ENV to a new folder.")
+    with stamp_file.open("a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        if stamp_file.read_text() != stamp:
+            file.truncate(0)
+            create(environment_file, prefix)
+            file.write(stamp)
+
+
 if __name__ == "__main__":
-    main(*(Path(argument).absolute() for argument in sys.argv[1:]))
+    main(Path(sys.argv[1]).absolute(), Path(sys.argv[2]).absolute(), sys.argv[3])

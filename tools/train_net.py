@@ -1,11 +1,12 @@
-#!/usr/bin/env python
+#!/usr/bin/env python3
 """Train or evaluate one config, with Detectron2's usual flags. `dape train` is the same."""
 
+import importlib.util
 import json
+import os
+import sys
 from argparse import Namespace
 from collections.abc import Sequence
-
-from dape_tools.console import command
 
 EXAMPLES = """
 Examples:
@@ -16,6 +17,8 @@ Examples:
 
 def run(args: Namespace) -> None:
     """The work of one process."""
+    from dape_tools.console import command
+
     with command():
         from detectron2.utils import comm
 
@@ -30,6 +33,8 @@ def run(args: Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    from dape_tools.console import command
+
     with command():
         import torch
         from detectron2.engine import default_argument_parser, launch
@@ -47,4 +52,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    if importlib.util.find_spec("dape_tools") is None:
+        env = os.path.join(os.path.dirname(os.path.abspath(__file__)), "env.sh")
+        os.execv(env, [env, "dape", "train", *sys.argv[1:]])
     main()

@@ -7,7 +7,7 @@ from typing import Any
 from detectron2.structures import BoxMode
 
 from ..errors import DapeError
-from .dataset import Dataset, Record, xyxy
+from .dataset import Dataset, Record, finite, xyxy
 
 OPTIONAL_FIELDS = ("area", "iscrowd", "difficult")
 
@@ -46,7 +46,7 @@ def _parse(content: dict[str, Any], image_root: Path) -> Dataset:
         for field, known in (("image_id", records), ("category_id", labels)):
             if item[field] not in known:
                 raise ValueError(f"an annotation has the unknown {field} {item[field]!r}")
-        x, y, width, height = map(float, item["bbox"])
+        x, y, width, height = map(finite, item["bbox"])
         annotation = {
             "bbox": [x, y, width, height],
             "bbox_mode": BoxMode.XYWH_ABS,

@@ -1,5 +1,6 @@
 """A data set in memory: Detectron2 dataset dicts together with their class names."""
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -35,6 +36,13 @@ def xyxy(annotation: Record) -> list[float]:
 def make_annotation(box: Sequence[float], category_id: int, **flags: Any) -> Record:
     """The annotation of an (x0, y0, x1, y1) box."""
     return {"bbox": list(box), "bbox_mode": BoxMode.XYXY_ABS, "category_id": category_id, **flags}
+
+
+def finite(value: str | float) -> float:
+    """A number from an annotation file, quoted or not."""
+    if not math.isfinite(number := float(value)):
+        raise ValueError(f"the number {value} is not finite")
+    return number
 
 
 def hash_image(record: Record) -> str:

@@ -1,5 +1,6 @@
 """A frozen backbone's features on disk, so that it sees each view of an image once."""
 
+import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +13,8 @@ from torch import Tensor
 
 from ..files import atomic_path, hash_values
 from ..modeling.frozen_vit import FrozenViT
+
+logger = logging.getLogger(__name__)
 
 
 def cache_root() -> Path:
@@ -47,9 +50,17 @@ class FeatureCache:
             return load(path.read_bytes())["features"]
         except (FileNotFoundError, SafetensorError):
             features = self.backbone.extract(load_image()).cpu()
+        if self.full:
+            return features
         content = save({"features": features})
         self.free_bytes -= len(content)
-        if not self.full:
+        if self.full:
+            logger.warning(
+                "The feature cache %s is full, so the backbone will rerun for each further image. "
+                "Delete it to clear out old entries, or raise DATALOADER.FEATURE_CACHE_GB.",
+                self.folder,
+            )
+        else:
             with atomic_path(path) as temporary:
                 temporary.write_bytes(content)
         return features

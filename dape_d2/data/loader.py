@@ -1,6 +1,7 @@
 """Batches for training and testing."""
 
 import itertools
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -61,7 +62,7 @@ class _MappedRecords:
 
 def _load(cfg: CfgNode, records: Sequence[Record], mapper: Mapper, **options: Any) -> Iterator[Any]:
     # A cache miss runs the backbone, which lives in this process.
-    workers = 0 if mapper.cache else cfg.DATALOADER.NUM_WORKERS
+    workers = 0 if mapper.cache else min(cfg.DATALOADER.NUM_WORKERS, os.cpu_count() or 1)
     mapped: Any = _MappedRecords(records, mapper)
     return iter(DataLoader(mapped, num_workers=workers, collate_fn=list, **options))
 

@@ -82,10 +82,6 @@ class Mapper:
     def from_config(cls, cfg: CfgNode, is_train: bool) -> "Mapper":
         options = cfg.INPUT
         crop = is_train and options.CROP.ENABLED
-        if options.RANDOM_FLIP not in ("horizontal", "none"):
-            raise DapeError("INPUT.RANDOM_FLIP must be horizontal or none.")
-        if crop and options.CROP.TYPE != "absolute_range":
-            raise DapeError("INPUT.CROP.TYPE must be absolute_range.")
         min_sizes = options.MIN_SIZE_TRAIN
         if options.MIN_SIZE_TRAIN_SAMPLING == "range":
             min_sizes = range(min_sizes[0], min_sizes[1] + 1)

@@ -5,7 +5,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from ..errors import DapeError
-from .dataset import Dataset, Record, make_annotation
+from .dataset import Dataset, Record, finite, make_annotation
 
 VOC_CLASSES = (
     "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow",
@@ -52,7 +52,7 @@ def _text(node: ElementTree.Element, tag: str) -> str:
 
 
 def _number(node: ElementTree.Element, tag: str) -> float:
-    return float(_text(node, tag))
+    return finite(_text(node, tag))
 
 
 def _object(node: ElementTree.Element, classes: Sequence[str]) -> Record:

@@ -36,5 +36,6 @@ class AtomicCheckpointer(Checkpointer):
         if tuple(content["classes"]) != self.model.class_names:
             raise DapeError(f"{path} was trained on other classes, so it cannot be resumed.")
         for key, part in self.checkpointables.items():
-            part.load_state_dict(content[key])
+            if content[key]:  # a disabled gradient scaler has no state
+                part.load_state_dict(content[key])
         return content["iteration"] + 1

@@ -1,5 +1,6 @@
-"""AdamW with DETR's parameter groups."""
+"""AdamW with DETR's parameter groups, and its learning-rate schedule."""
 
+import math
 from collections import defaultdict
 
 import torch
@@ -14,29 +15,54 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.AdamW:
 
     Biases and norms, the one-dimensional parameters, have no weight decay.
     """
-    solver = cfg.SOLVER
+    solver, parameters = cfg.SOLVER, dict(model.named_parameters())
+    for text, _ in solver.LR_FACTORS:
+        if not any(text in name for name in parameters):
+            raise DapeError(f"LR_FACTORS names {text!r}, which is in no parameter's name.")
     groups = defaultdict(list)
-    for name, parameter in model.named_parameters():
+    for name, parameter in parameters.items():
         factor = next((factor for text, factor in solver.LR_FACTORS if text in name), 1.0)
         if factor == 0:
             parameter.requires_grad_(False)
         if parameter.requires_grad:
             decay = solver.WEIGHT_DECAY if parameter.ndim > 1 else 0.0
-            groups[solver.BASE_LR * factor, decay].append(parameter)
+            groups[factor, decay].append(parameter)
     if not groups:
         raise DapeError(f"LR_FACTORS {solver.LR_FACTORS} leaves no parameter to train.")
-    return torch.optim.AdamW(
-        [
-            {"params": params, "lr": lr, "weight_decay": decay}
-            for (lr, decay), params in groups.items()
-        ],
-        fused=True,
-    )
+    options = [
+        {"params": members, "lr_factor": factor, "weight_decay": decay}
+        for (factor, decay), members in groups.items()
+    ]
+    return torch.optim.AdamW(options, fused=True)
 
 
-def max_gradient_norm(cfg: CfgNode) -> float:
-    """The limit on the norm of all gradients together."""
-    clip = cfg.SOLVER.CLIP_GRADIENTS
-    if clip.ENABLED and clip.CLIP_TYPE != "full_model":
-        raise DapeError("SOLVER.CLIP_GRADIENTS.CLIP_TYPE must be full_model.")
-    return clip.CLIP_VALUE if clip.ENABLED else float("inf")
+def learning_rate(cfg: CfgNode, iteration: int) -> float:
+    """The rate of a group whose factor is 1. It has no state, so a resumed run follows its config.
+
+    Warm-up takes at most a tenth of the run. Detectron2's would keep a short run's rate near zero.
+    """
+    solver = cfg.SOLVER
+    if solver.LR_SCHEDULER_NAME == "WarmupCosineLR":
+        decay = (1 + math.cos(math.pi * iteration / solver.MAX_ITER)) / 2
+    else:
+        decay = solver.GAMMA ** sum(iteration >= step for step in solver.STEPS)
+    warmup = min(solver.WARMUP_ITERS, solver.MAX_ITER // 10)
+    if iteration < warmup:
+        decay *= solver.WARMUP_FACTOR + (1 - solver.WARMUP_FACTOR) * iteration / warmup
+    return solver.BASE_LR * decay
+
+
+class OptimizerState:
+    """An optimiser's moments by parameter name. Its settings come from the config."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
+        self.optimizer = optimizer
+        names = {parameter: name for name, parameter in model.named_parameters()}
+        self.names = [names[p] for group in optimizer.param_groups for p in group["params"]]
+
+    def state_dict(self) -> dict[str, dict]:
+        return {self.names[i]: state for i, state in self.optimizer.state_dict()["state"].items()}
+
+    def load_state_dict(self, saved: dict[str, dict]) -> None:
+        state = {index: saved[name] for index, name in enumerate(self.names) if name in saved}
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})

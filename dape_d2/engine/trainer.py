@@ -13,7 +13,6 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.engine import SimpleTrainer, TrainerBase, create_ddp_model, hooks
 from detectron2.modeling import build_model
-from detectron2.solver import build_lr_scheduler
 from detectron2.utils import comm
 from detectron2.utils.events import CommonMetricPrinter, JSONWriter, TensorboardXWriter
 from torch import Tensor
@@ -25,7 +24,7 @@ from ..errors import DapeError
 from ..losses import count_objects
 from ..weights import load_weights, save_model
 from .checkpoint import AtomicCheckpointer
-from .solver import build_optimizer, max_gradient_norm
+from .solver import OptimizerState, build_optimizer, learning_rate
 
 MODEL_FOLDER = "model"
 
@@ -45,11 +44,12 @@ class Trainer(TrainerBase):
         self.output_dir = Path(cfg.OUTPUT_DIR)
         self.seed = max(cfg.SEED, 0)
         self.max_iter = cfg.SOLVER.MAX_ITER
-        self.max_norm = max_gradient_norm(cfg)
+        if not cfg.SOLVER.AMP.ENABLED:
+            cfg.MODEL.PRECISION = "fp32"
+        clip = cfg.SOLVER.CLIP_GRADIENTS
+        self.max_norm = clip.CLIP_VALUE if clip.ENABLED else math.inf
         self.num_chunks = cfg.SOLVER.ACCUMULATION_STEPS
-        if self.num_chunks < 1 or cfg.SOLVER.IMS_PER_BATCH % (
-            self.num_chunks * comm.get_world_size()
-        ):
+        if cfg.SOLVER.IMS_PER_BATCH % (self.num_chunks * comm.get_world_size()):
             raise DapeError(
                 f"A batch of {cfg.SOLVER.IMS_PER_BATCH} images does not divide into "
                 f"{comm.get_world_size()} processes x {self.num_chunks} accumulation steps."
@@ -58,23 +58,19 @@ class Trainer(TrainerBase):
         torch.manual_seed(self.seed)
         self.model = build_model(cfg)
         self.optimizer = build_optimizer(cfg, self.model)
-        self.scheduler = build_lr_scheduler(cfg, self.optimizer)
         self.scaler = torch.GradScaler(
             self.model.device.type, enabled=self.model.precision == "fp16"
         )
         self.checkpointer = AtomicCheckpointer(
             self.model,
             cfg.OUTPUT_DIR,
-            optimizer=self.optimizer,
-            scheduler=self.scheduler,
+            optimizer=OptimizerState(self.optimizer, self.model),
             scaler=self.scaler,
         )
         self.start_iter = self._initialise(resume)
-        self.parallel_model = create_ddp_model(self.model, broadcast_buffers=False)
+        self.parallel_model = create_ddp_model(self.model, broadcast_buffers=False, device_ids=None)
         self.batches = train_batches(cfg, dataset.records, self.seed, self.start_iter)
-        self.register_hooks(
-            [hooks.IterationTimer(), hooks.LRScheduler(self.optimizer, self.scheduler)]
-        )
+        self.register_hooks([hooks.IterationTimer()])
         if comm.is_main_process():
             self.register_hooks(self._output_hooks(print_period))
 
@@ -117,6 +113,9 @@ class Trainer(TrainerBase):
         entropy = np.random.SeedSequence([self.seed, self.iter, comm.get_rank()])
         torch.manual_seed(int(entropy.generate_state(1)[0]))
 
+        rate = learning_rate(self.cfg, self.iter)
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate * group["lr_factor"]
         self.optimizer.zero_grad()
         losses = self._accumulate_gradients(batch)
         self.scaler.unscale_(self.optimizer)
@@ -131,6 +130,7 @@ class Trainer(TrainerBase):
             )
         self.scaler.step(self.optimizer)
         self.scaler.update()
+        self.storage.put_scalar("lr", rate, smoothing_hint=False)
         SimpleTrainer.write_metrics(losses, data_time)
 
     def _accumulate_gradients(self, batch: Sequence[Record]) -> dict[str, Tensor]:
@@ -143,7 +143,7 @@ class Trainer(TrainerBase):
             share = count_objects(chunk) / num_objects
             with no_sync() if start + size < len(batch) else contextlib.nullcontext():
                 losses = self.parallel_model(chunk)
-                self.scaler.scale(share * sum(losses.values())).backward()
+                self.scaler.scale(share * torch.stack([*losses.values()]).sum()).backward()
             for name, loss in losses.items():
                 totals[name] += share * loss.detach()
         return totals

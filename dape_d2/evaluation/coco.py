@@ -13,7 +13,7 @@ from .evaluator import Detections
 
 
 def coco_average_precision(dataset: Dataset, detections: Detections) -> np.ndarray:
-    """A `Metric`: 101 recall points, objects of all sizes, up to 100 detections an image and class."""
+    """A `Metric`: 101 recall points, all object sizes, 100 detections an image and class."""
     corners, sides = detections.boxes[:, :2], detections.boxes[:, 2:] - detections.boxes[:, :2]
     rows = np.column_stack(
         [detections.images + 1, corners, sides, detections.scores, detections.classes + 1]

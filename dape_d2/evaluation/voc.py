@@ -62,7 +62,7 @@ def _best_matches(
 
 
 def _eleven_points(match: np.ndarray, hit: np.ndarray, ignored: np.ndarray) -> float:
-    """AP of detections in descending score; of several hits on one object, only the first counts."""
+    """AP of detections in descending score; of several hits on an object, the first counts."""
     counted = ~(hit & ignored[match])
     match, hits = match[counted], np.flatnonzero(hit[counted])
     true_positive = np.zeros(len(match))

@@ -1,16 +1,16 @@
 """The DAPE meta-architecture."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from detectron2.config import CfgNode, configurable
 from detectron2.modeling import META_ARCH_REGISTRY, Backbone, build_backbone
 from detectron2.structures import Boxes, ImageList, Instances
 from torch import Tensor, nn
+from torchvision.ops import batched_nms
 
-from ..errors import DapeError
 from ..losses import HungarianMatcher, OneToManyMatcher, SetCriterion, count_objects
 from ..precision import DTYPES, autocast, resolve_precision
 from ..structures import Predictions, Targets, cxcywh_to_xyxy
@@ -20,11 +20,25 @@ from .denoising import Denoiser
 from .encoder import Encoder, LayerShape
 from .first_stage import FirstStage
 from .frozen_vit import FrozenViT
+from .pooled_classifier import PooledClassifier, add_pooled_logits
 from .position_encoder import LowRankPositionEncoder, RelationEncoder
 from .pyramid import Neck, Pyramid, pad_maps
 from .query_sampler import LearnedQueries, ShiftedQuerySampler
 
 Batch = Sequence[dict[str, Any]]
+
+
+class Encoded(NamedTuple):
+    """A batch after the encoder: (B, S, C) memory, and the pooled classifier's map if any."""
+
+    memory: Tensor
+    pyramid: Pyramid
+    class_map: Tensor | None
+
+    def classify(self, predictions: Predictions) -> Predictions:
+        if self.class_map is None:
+            return predictions
+        return add_pooled_logits(predictions, self.class_map, self.pyramid)
 
 
 @META_ARCH_REGISTRY.register()
@@ -49,6 +63,8 @@ class DAPE(nn.Module):
         pixel_mean: Sequence[float],
         pixel_std: Sequence[float],
         max_detections: int,
+        nms_thresh: float = 1.0,
+        pooled_classifier: PooledClassifier | None = None,
         class_names: Sequence[str] = (),
         precision: str = "fp32",
         folder: str = "",
@@ -57,6 +73,8 @@ class DAPE(nn.Module):
         Args:
             one_to_many: supervise all first-stage tokens by equation 20, instead of matching the
                 selected ones one-to-one.
+            nms_thresh: for per-class NMS on the detections; 1.0 turns it off, as in the paper.
+            pooled_classifier: supplies the classes; the other heads then have a single logit.
             precision: "fp32", or "bf16" or "fp16" for mixed precision.
             folder: a saved model to take the weights from.
         """
@@ -72,6 +90,8 @@ class DAPE(nn.Module):
         self.one_to_one = HungarianMatcher()
         self.criterion = SetCriterion()
         self.max_detections = max_detections
+        self.nms_thresh = nms_thresh
+        self.pooled_classifier = pooled_classifier
         self.class_names = tuple(class_names)
         self.precision = precision
         self.register_buffer("pixel_mean", torch.tensor(pixel_mean).view(-1, 1, 1), False)
@@ -93,14 +113,15 @@ class DAPE(nn.Module):
         )
         backbone = build_backbone(cfg)
         channels = [spec.channels for spec in backbone.output_shape().values()]
-        denoising = options.DENOISING_QUERIES
+        denoising, pooled = options.DENOISING_QUERIES, options.POOLED_CLASSIFIER
+        num_logits = 1 if pooled else num_classes
         return {
             "backbone": backbone,
             "neck": Neck(channels, dim, shape.num_levels),
             "encoder": Encoder(shape, options.ENCODER_LAYERS),
             "first_stage": FirstStage(
                 dim=dim,
-                num_classes=num_classes,
+                num_classes=num_logits,
                 num_proposals=num_queries,
                 anchor_size=options.ANCHOR_SIZE,
                 nms_thresh=options.NMS_THRESH if options.ONE_TO_MANY else 1.0,
@@ -111,13 +132,15 @@ class DAPE(nn.Module):
                 else LearnedQueries(dim, num_queries)
             ),
             "decoder": Decoder(
-                shape, options.DECODER_LAYERS, num_classes, _position_encoder(options)
+                shape, options.DECODER_LAYERS, num_logits, _position_encoder(options)
             ),
             "denoiser": Denoiser(dim, num_classes, denoising) if denoising else None,
             "one_to_many": options.ONE_TO_MANY,
             "pixel_mean": cfg.MODEL.PIXEL_MEAN,
             "pixel_std": cfg.MODEL.PIXEL_STD,
             "max_detections": cfg.TEST.DETECTIONS_PER_IMAGE,
+            "nms_thresh": cfg.TEST.NMS_THRESH,
+            "pooled_classifier": PooledClassifier(channels[0], num_classes) if pooled else None,
             "class_names": cfg.MODEL.CLASS_NAMES,
             "precision": resolve_precision(cfg.MODEL.PRECISION, cfg.MODEL.DEVICE),
             "folder": cfg.MODEL.FOLDER,
@@ -126,6 +149,12 @@ class DAPE(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.pixel_mean.device
+
+    def class_parameters(self) -> list[str]:
+        """Names of the parameters whose first axis runs over the classes."""
+        head = "pooled_classifier." if self.pooled_classifier else "class_head."
+        names = (name for name, _ in self.named_parameters())
+        return [name for name in names if head in name or "label_embedding." in name]
 
     def forward(self, inputs: Batch) -> dict[str, Tensor] | list[dict[str, Instances]]:
         """
@@ -149,12 +178,14 @@ class DAPE(nn.Module):
     def predict(self, inputs: Batch) -> Predictions:
         """The last decoder layer's (B, N, K) logits and (B, N, 4) normalised cxcywh boxes."""
         with autocast(self.precision, self.device):
-            memory, pyramid = self._encode(inputs)
-            _, proposals, queries = self._propose(memory, pyramid)
-            layers = self.decoder(queries, proposals.boxes.detach(), memory, pyramid)
-        return Predictions(layers.logits[-1], layers.boxes[-1])
+            encoded = self._encode(inputs)
+            _, proposals, queries = self._propose(encoded)
+            layers = self.decoder(
+                queries, proposals.boxes.detach(), encoded.memory, encoded.pyramid
+            )
+            return encoded.classify(Predictions(layers.logits[-1], layers.boxes[-1]))
 
-    def _encode(self, inputs: Batch) -> tuple[Tensor, Pyramid]:
+    def _encode(self, inputs: Batch) -> Encoded:
         if isinstance(self.backbone, FrozenViT):
             # One image at a time, so that its features do not depend on the rest of the batch.
             features = [
@@ -173,35 +204,42 @@ class DAPE(nn.Module):
             maps = list(self.backbone(batch).values())
             sizes, canvas = images.image_sizes, batch.shape[2:]
         levels = self.neck(maps)
-        pyramid = Pyramid.of([x.shape[2:] for x in levels], sizes, canvas, like=self.pixel_mean)
+        pyramid = Pyramid.of(
+            [(x.shape[2], x.shape[3]) for x in levels], sizes, canvas, like=self.pixel_mean
+        )
         tokens = torch.cat([x.permute(0, 2, 3, 1).flatten(1, 2) for x in levels], dim=1)
-        return self.encoder(tokens.to(self.pixel_mean.dtype), pyramid), pyramid
+        memory = self.encoder(tokens.to(self.pixel_mean.dtype), pyramid)
+        class_map = self.pooled_classifier(maps[0]) if self.pooled_classifier else None
+        return Encoded(memory, pyramid, class_map)
 
-    def _propose(self, memory: Tensor, pyramid: Pyramid) -> tuple[Predictions, Predictions, Tensor]:
+    def _propose(self, encoded: Encoded) -> tuple[Predictions, Predictions, Tensor]:
         """All tokens' predictions, the selected ones among them, and their content queries."""
-        dense = self.first_stage(memory, pyramid)
+        memory, pyramid, _ = encoded
+        dense = encoded.classify(self.first_stage(memory, pyramid))
         proposals = dense.gather(self.first_stage.select(dense))
         return dense, proposals, self.query_sampler(memory, pyramid, proposals.boxes.detach())
 
     def _losses(self, inputs: Batch) -> dict[str, Tensor]:
         targets = Targets.from_instances([x["instances"] for x in inputs], like=self.pixel_mean)
         with autocast(self.precision, self.device):
-            memory, pyramid = self._encode(inputs)
-            dense, proposals, queries = self._propose(memory, pyramid)
+            encoded = self._encode(inputs)
+            dense, proposals, queries = self._propose(encoded)
             boxes, blocked, num_queries = proposals.boxes.detach(), None, queries.shape[1]
             noised = self.denoiser(targets) if self.denoiser else None
             if noised:
                 queries = torch.cat([noised.content, queries], dim=1)
                 boxes = torch.cat([noised.boxes, boxes], dim=1)
                 blocked = noised.blocked(num_queries)
-            layers = self.decoder(queries, boxes, memory, pyramid, blocked)
+            layers = self.decoder(queries, boxes, encoded.memory, encoded.pyramid, blocked)
+            layers = encoded.classify(layers)
 
         num_objects = count_objects(inputs)
         denoised, decoded = layers.split(queries.shape[1] - num_queries)
-        first, match_first = (dense, self.one_to_many) if self.one_to_many else (proposals, None)
+        first = dense if self.one_to_many else proposals
+        first_matcher = self.one_to_many or self.one_to_one
         terms = {
             "": (decoded, self.one_to_one(decoded, targets), num_objects),
-            "_first": (first, (match_first or self.one_to_one)(first, targets), num_objects),
+            "_first": (first, first_matcher(first, targets), num_objects),
         }
         if noised:
             terms["_dn"] = (denoised, noised.assignment, num_objects * noised.num_groups)
@@ -212,15 +250,19 @@ class DAPE(nn.Module):
         }
 
     def _detections(self, logits: Tensor, boxes: Tensor, size: tuple[int, int]) -> Instances:
-        """The best query-class pairs of one image, without NMS or a threshold."""
+        """The best query-class pairs of one image, without a threshold."""
         best, pairs = logits.flatten().topk(min(self.max_detections, logits.numel()))
         corners = cxcywh_to_xyxy(boxes[pairs // logits.shape[1]]).clamp(0, 1)
-        return Instances(
+        classes = pairs % logits.shape[1]
+        detections = Instances(
             size,
             pred_boxes=Boxes(corners * corners.new_tensor([size[1], size[0]] * 2)),
             scores=best.sigmoid(),
-            pred_classes=pairs % logits.shape[1],
+            pred_classes=classes,
         )
+        if self.nms_thresh < 1:
+            return detections[batched_nms(corners, best, classes, self.nms_thresh)]
+        return detections
 
 
 def _output_size(image: dict[str, Any]) -> tuple[int, int]:
@@ -228,16 +270,11 @@ def _output_size(image: dict[str, Any]) -> tuple[int, int]:
 
 
 def _position_encoder(options: CfgNode) -> nn.Module | None:
-    match options.POSITION_ENCODER:
-        case "lrpe":
-            return LowRankPositionEncoder(
-                options.NUM_HEADS, options.LRPE_RANK, options.LRPE_FROZEN_TERM
-            )
-        case "relation":
-            return RelationEncoder(options.NUM_HEADS)
-        case "none":
-            return None
-        case other:
-            raise DapeError(
-                f"MODEL.DAPE.POSITION_ENCODER is {other!r}; choose from lrpe, relation, none."
-            )
+    builders: dict[str, Callable[[], nn.Module | None]] = {
+        "lrpe": lambda: LowRankPositionEncoder(
+            options.NUM_HEADS, options.LRPE_RANK, options.LRPE_FROZEN_TERM
+        ),
+        "relation": lambda: RelationEncoder(options.NUM_HEADS),
+        "none": lambda: None,
+    }
+    return builders[options.POSITION_ENCODER]()

@@ -33,7 +33,7 @@ class Pyramid:
     def of(
         cls,
         shapes: Sequence[tuple[int, int]],
-        image_sizes: Sequence[tuple[int, int]],
+        image_sizes: Sequence[Sequence[int]],
         canvas: Sequence[int],
         like: Tensor,
     ) -> "Pyramid":

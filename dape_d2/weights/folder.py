@@ -33,6 +33,8 @@ def save_model(model: Any, cfg: CfgNode, folder: Path) -> None:
     stored.defrost()
     # Where and from what it was trained is no business of the machine that loads it.
     stored.MODEL.WEIGHTS = stored.MODEL.FOLDER = ""
+    if stored.MODEL.TIMM.FILE:
+        stored.MODEL.TIMM.FILE = str(Path(stored.MODEL.TIMM.FILE).absolute())
     del stored.MODEL["DEVICE"], stored["OUTPUT_DIR"]
 
     (folder / MANIFEST).unlink(missing_ok=True)

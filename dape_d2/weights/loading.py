@@ -1,7 +1,6 @@
 """Strict loading of weights, with class rows matched by name."""
 
 import logging
-import pickle
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,8 +14,6 @@ from ..errors import DapeError
 from . import relation_detr
 from .folder import WEIGHTS, backbone_hash, read_manifest
 
-# Parameters whose first axis runs over the classes.
-CLASS_ROWS = ("class_head.weight", "class_head.bias", "label_embedding.weight")
 # Parts that a config switch adds or removes; training may start from a model that differs in them.
 SWITCHED_PARTS = ("query_sampler.", "decoder.position_encoder.", "denoiser.")
 
@@ -33,13 +30,15 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     """Read a `.pth` file without running any code that it holds."""
     try:
         return torch.load(path, map_location="cpu", weights_only=True)
-    except (OSError, EOFError, RuntimeError, pickle.UnpicklingError) as error:
-        cause = getattr(error, "strerror", None) or "it is damaged or holds more than tensors"
+    except Exception as error:  # unpickling a foreign file can fail in any way
+        cause = getattr(error, "strerror", None) or "it is damaged, or not a .pth file of tensors"
         raise DapeError(f"{path}: cannot read the checkpoint: {cause}.") from error
 
 
 def read_weights(path: Path) -> Weights:
     """Read a model folder, a training checkpoint or one of Relation-DETR's checkpoints."""
+    if path.name == WEIGHTS:
+        path = path.parent
     if path.is_dir():
         manifest = read_manifest(path)
         try:
@@ -48,7 +47,9 @@ def read_weights(path: Path) -> Weights:
             raise DapeError(f"{path / WEIGHTS}: {error}") from error
         return Weights(tensors, manifest["classes"], manifest["backbone_hash"])
     content = read_checkpoint(path)
-    tensors = content.get("model", content)
+    tensors = content.get("model", content) if isinstance(content, dict) else None
+    if not isinstance(tensors, dict):
+        raise DapeError(f"{path} holds no state dict.")
     if relation_detr.recognises(tensors):
         return Weights(relation_detr.convert(tensors), relation_detr.class_names(tensors))
     return Weights(tensors, content.get("classes", ()), content.get("backbone_hash"))
@@ -71,8 +72,8 @@ def load_weights(model: Any, path: Path, for_training: bool = False) -> None:
             raise DapeError(f"{path} was not trained on the classes {new}.")
         rows = [row for row, name in enumerate(model.class_names) if name not in new]
         source_rows = [weights.classes.index(model.class_names[row]) for row in rows]
-        for key in own.keys() & tensors.keys():
-            if key.endswith(CLASS_ROWS) and own[key].shape[1:] == tensors[key].shape[1:]:
+        for key in tensors.keys() & model.class_parameters():
+            if tensors[key].shape == (len(weights.classes), *own[key].shape[1:]):
                 grown = own[key].clone()
                 grown[rows] = tensors[key][source_rows].to(grown)
                 tensors[key] = grown

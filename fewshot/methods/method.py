@@ -34,7 +34,6 @@ def adaptation_config(cfg: CfgNode, shots: Dataset) -> CfgNode:
     adapt, solver = cfg.ADAPT, cfg.SOLVER
     steps = math.ceil(adapt.EPOCHS * len(shots.records) / adapt.IMS_PER_BATCH)
     solver.MAX_ITER = max(steps, adapt.MIN_ITER)
-    solver.WARMUP_ITERS = solver.MAX_ITER // 10
     solver.LR_SCHEDULER_NAME = "WarmupCosineLR"
     solver.IMS_PER_BATCH = adapt.IMS_PER_BATCH
     solver.BASE_LR = adapt.BASE_LR

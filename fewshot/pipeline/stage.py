@@ -1,36 +1,52 @@
 """A unit of work whose output folder is named by its inputs."""
 
 import logging
+import shutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock
 
+from dape_d2.files import hash_file, write_text
+
+# The first holds the parents' digests from when work began; the second, the stage's own.
+PARENTS_FILE, DONE_FILE = ".parents", ".done"
+
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Stage:
     """
     Attributes:
         name: where the output goes; the folder's name adds the key.
         key: a hash of everything that the output depends on, the parents' keys included.
         produce: fills the folder. After an interruption it is called again on what it left.
+        product: the file in the folder that later stages build on.
+        scratch: patterns of files that serve only to resume.
     """
 
     name: Path
     key: str
     produce: Callable[[Path], None]
+    product: Path
     parents: tuple["Stage", ...] = ()
+    scratch: tuple[str, ...] = ()
 
     @property
     def folder(self) -> Path:
         return self.name.with_name(f"{self.name.name}-{self.key[:12]}")
 
     @property
+    def digest(self) -> str | None:
+        """The hash that the product had when the stage finished."""
+        return self._read(DONE_FILE)
+
+    @property
     def done(self) -> bool:
-        return (self.folder / ".done").exists()
+        finished = self.digest is not None and (self.folder / self.product).exists()
+        return finished and all(parent.done for parent in self.parents) and self._is_current()
 
     def run(self) -> None:
         """Produce the output, and first those of the parents, unless it is there."""
@@ -38,18 +54,35 @@ class Stage:
             return
         for parent in self.parents:
             parent.run()
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(self.folder / ".lock"):
-            if not self.done:
-                logger.info("Running %s", self.folder)
-                self.produce(self.folder)
-                (self.folder / ".done").touch()
+        self.folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.folder.with_name(f".{self.folder.name}.lock")):
+            if self.done:
+                return
+            # A parent was run again and came out differently, as training on a GPU may.
+            if self.folder.exists() and not self._is_current():
+                shutil.rmtree(self.folder)
+            (self.folder / DONE_FILE).unlink(missing_ok=True)
+            write_text(self.folder / PARENTS_FILE, self._parent_digests())
+            logger.info("Running %s", self.folder)
+            self.produce(self.folder)
+            write_text(self.folder / DONE_FILE, hash_file(self.folder / self.product))
+            for path in [path for pattern in self.scratch for path in self.folder.glob(pattern)]:
+                path.unlink()
+
+    def _parent_digests(self) -> str:
+        return "".join(f"{parent.digest}\n" for parent in self.parents)
+
+    def _is_current(self) -> bool:
+        return self._read(PARENTS_FILE) == self._parent_digests()
+
+    def _read(self, name: str) -> str | None:
+        return (self.folder / name).read_text() if (self.folder / name).exists() else None
 
 
 def with_ancestors(stages: Iterable[Stage]) -> list[Stage]:
-    """The stages and the ancestors that they still need, each once, in the order of running."""
+    """The stages and their ancestors, each once, in the order of running."""
     ordered: dict[Path, Stage] = {}
     for stage in stages:
-        for needed in [*with_ancestors(() if stage.done else stage.parents), stage]:
+        for needed in [*with_ancestors(stage.parents), stage]:
             ordered.setdefault(needed.folder, needed)
     return list(ordered.values())

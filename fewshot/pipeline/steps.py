@@ -2,6 +2,7 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
 from detectron2.config import CfgNode
 from detectron2.modeling import build_model
@@ -11,16 +12,20 @@ from dape_d2.data.coco import read_coco
 from dape_d2.data.dataset import Dataset
 from dape_d2.engine.inference import evaluate
 from dape_d2.engine.trainer import MODEL_FOLDER
-from dape_d2.files import hash_file, write_text
+from dape_d2.files import write_json
 from dape_d2.visualize import draw_detections
-from dape_d2.weights import read_manifest, weights_file
+from dape_d2.weights import read_manifest
+from dape_d2.weights.folder import WEIGHTS
 
 from ..methods import Method
 from ..protocol.benchmark import Benchmark
-from ..report.record import RECORD_FILE, Conditions, Result
+from ..report.record import Conditions, Result
+from .stage import Stage
 
-SHOTS_FILE = "shots.json"
-BASE_HASH_FILE = "base.sha256"
+MODEL_FILE = Path(MODEL_FOLDER, WEIGHTS)
+SHOTS_FILE = Path("shots.json")
+RECORD_FILE = Path("result.json")
+CHECKPOINTS = ("last_checkpoint", "model_*.pth")
 PICTURES_FOLDER = "pictures"
 NUM_PICTURES = 8
 PICTURE_MIN_SCORE = 0.3
@@ -30,18 +35,19 @@ logger = logging.getLogger(__name__)
 
 def train_base(method: Method, cfg: CfgNode, base: Dataset, folder: Path) -> None:
     method.train_base(_writing_to(cfg, folder), base)
-    _remove_checkpoints(folder)
+
+
+def store_shots(content: dict[str, Any], folder: Path) -> None:
+    write_json(folder / SHOTS_FILE, content)
 
 
 def adapt(
-    method: Method, cfg: CfgNode, base: Path, shots: Path, root: Path, seed: int, folder: Path
+    method: Method, cfg: CfgNode, base: Stage, shots: Stage, root: Path, seed: int, folder: Path
 ) -> None:
     cfg = _writing_to(cfg, folder)
     cfg.SEED = max(cfg.SEED, 0) + seed
     cfg.MODEL.FOLDER = ""
-    method.adapt(cfg, base / MODEL_FOLDER, read_coco(shots / SHOTS_FILE, root))
-    write_text(folder / BASE_HASH_FILE, hash_file(weights_file(base / MODEL_FOLDER)))
-    _remove_checkpoints(folder)
+    method.adapt(cfg, base.folder / MODEL_FOLDER, read_coco(shots.folder / SHOTS_FILE, root))
 
 
 def score(
@@ -49,16 +55,18 @@ def score(
     benchmark: Benchmark,
     conditions: Conditions,
     seed: int,
-    adapted: Path,
+    base: Stage,
+    adapted: Stage,
     folder: Path,
 ) -> None:
-    cfg = with_classes(cfg, read_manifest(adapted / MODEL_FOLDER)["classes"])
-    cfg.MODEL.FOLDER = str(adapted / MODEL_FOLDER)
+    model_folder = adapted.folder / MODEL_FOLDER
+    cfg = with_classes(cfg, read_manifest(model_folder)["classes"])
+    cfg.MODEL.FOLDER = str(model_folder)
     evaluator = evaluate(cfg, build_model(cfg), benchmark.test, benchmark.metric)
     result = Result.of(
         conditions,
         seed=seed,
-        base_checkpoint=(adapted / BASE_HASH_FILE).read_text(),
+        base_checkpoint=str(base.digest),
         precision=dict(zip(evaluator.dataset.classes, evaluator.average_precision())),
         novel=benchmark.split(conditions.split).novel,
     )
@@ -79,9 +87,3 @@ def _writing_to(cfg: CfgNode, folder: Path) -> CfgNode:
     cfg = cfg.clone()
     cfg.OUTPUT_DIR = str(folder)
     return cfg
-
-
-def _remove_checkpoints(folder: Path) -> None:
-    """They served only to resume; the model folder holds the result."""
-    for path in [folder / "last_checkpoint", *folder.glob("model_*.pth")]:
-        path.unlink(missing_ok=True)

@@ -5,16 +5,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+
+from detectron2.config import CfgNode
 
 from dape_d2.errors import DapeError
-from dape_d2.files import hash_values, write_json
+from dape_d2.files import hash_values
+from dape_d2.weights import read_weights
 
 from ..config import method_config
 from ..methods import load_method
 from ..protocol.benchmark import Benchmark
 from ..protocol.shots import SAMPLER, ShotSampler
-from ..report.record import RECORD_FILE, Conditions, Result
+from ..report.record import Conditions, Result
 from . import steps
 from .keys import config_keys
 from .stage import Stage
@@ -42,7 +44,7 @@ class Sweep:
 
     @cached_property
     def stages(self) -> list[Stage]:
-        """Each run's last stage. Planning reads the data and draws all shots, but writes nothing."""
+        """Each run's last stage. Planning reads the data and draws the shots; it writes nothing."""
         if self.setting not in SETTINGS:
             raise DapeError(
                 f"There is no setting {self.setting!r}; choose from {', '.join(SETTINGS)}."
@@ -56,7 +58,14 @@ class Sweep:
     def run(self) -> list[Result]:
         for stage in self.stages:
             stage.run()
-        return [Result.read(stage.folder / RECORD_FILE) for stage in self.stages]
+        return [Result.read(stage.folder / stage.product) for stage in self.stages]
+
+    @property
+    def table_name(self) -> Path:
+        """Where the table goes, without a suffix. No other sweep's table has this name."""
+        splits, shots = (",".join(map(str, numbers)) for numbers in (self.splits, self.shots))
+        key = hash_values(*(stage.key for stage in self.stages))
+        return self.out / f"table_split{splits}_{shots}shot-{key[:12]}"
 
     @cached_property
     def _sampler(self) -> ShotSampler:
@@ -68,20 +77,28 @@ class Sweep:
         adapted_classes = classes.novel if self.setting == "novel" else classes.base + classes.novel
         folder, data_key = self.out / f"split{split}", benchmark.train.fingerprint
 
+        _refuse_leaked_classes(cfg, classes.novel)
+        training_stage = partial(Stage, product=steps.MODEL_FILE, scratch=steps.CHECKPOINTS)
+
         # Images with novel objects stay in; only those boxes go.
-        base = Stage(
-            folder / f"base_{self.preset}",
-            hash_values(keys.base, method.train_base.__qualname__, data_key, classes.base),
-            partial(steps.train_base, method, cfg, benchmark.train.select(classes.base)),
+        base = training_stage(
+            name=folder / f"base_{self.preset}",
+            key=hash_values(keys.base, method.train_base.__qualname__, data_key, classes.base),
+            produce=partial(steps.train_base, method, cfg, benchmark.train.select(classes.base)),
         )
         for count, seed in itertools.product(self.shots, self.seeds):
             run = folder / f"{count}shot_seed{seed}"
             content = self._sampler.draw(adapted_classes, count, seed)
-            shots = Stage(run / "shots", hash_values(content), partial(_write_shots, content))
-            adapted = Stage(
-                run / f"{name}_{self.preset}",
-                hash_values(keys.adaptation, name, base.key, shots.key),
-                partial(steps.adapt, method, cfg, base.folder, shots.folder, benchmark.root, seed),
+            shots = Stage(
+                name=run / "shots",
+                key=hash_values(content),
+                produce=partial(steps.store_shots, content),
+                product=steps.SHOTS_FILE,
+            )
+            adapted = training_stage(
+                name=run / f"{name}_{self.preset}",
+                key=hash_values(keys.adaptation, name, base.key, shots.key),
+                produce=partial(steps.adapt, method, cfg, base, shots, benchmark.root, seed),
                 parents=(base, shots),
             )
             conditions = Conditions(
@@ -101,12 +118,15 @@ class Sweep:
                 test_set=benchmark.test.fingerprint,
             )
             yield Stage(
-                run / "test",
-                hash_values(keys.testing, adapted.key, conditions.test_set, conditions.metric),
-                partial(steps.score, cfg, benchmark, conditions, seed, adapted.folder),
-                parents=(adapted,),
+                name=run / "test",
+                key=hash_values(keys.testing, adapted.key, conditions.test_set, conditions.metric),
+                produce=partial(steps.score, cfg, benchmark, conditions, seed, base, adapted),
+                product=steps.RECORD_FILE,
+                parents=(base, adapted),
             )
 
 
-def _write_shots(content: dict[str, Any], folder: Path) -> None:
-    write_json(folder / steps.SHOTS_FILE, content)
+def _refuse_leaked_classes(cfg: CfgNode, novel: Sequence[str]) -> None:
+    for source in filter(None, (cfg.MODEL.WEIGHTS, cfg.MODEL.FOLDER)):
+        if seen := [name for name in read_weights(Path(source)).classes if name in novel]:
+            raise DapeError(f"{source} was trained on the novel classes {seen}.")

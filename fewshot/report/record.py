@@ -13,7 +13,6 @@ from dape_d2.evaluation import summarise
 from dape_d2.files import write_json
 
 FORMAT_VERSION = 1
-RECORD_FILE = "result.json"
 METRICS = ("nAP", "nAP50", "nAP75", "bAP", "bAP50", "bAP75")
 PACKAGES = ("dape", "detectron2", "torch", "timm", "numba", "numpy")
 

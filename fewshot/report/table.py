@@ -1,6 +1,7 @@
 """Result records -> rows of means and intervals -> Markdown."""
 
 import math
+import shlex
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -45,7 +46,9 @@ def to_markdown(rows: Sequence[Row]) -> str:
         lines.append([str(row[label]) for label in LABELS] + scores)
     widths = [max(map(len, column)) for column in zip(*lines)]
     lines.insert(1, ["-" * width for width in widths])
-    return "".join(f"| {' | '.join(map(str.ljust, line, widths))} |\n" for line in lines)
+    table = "".join(f"| {' | '.join(map(str.ljust, line, widths))} |\n" for line in lines)
+    changes = dict.fromkeys(shlex.join(row["overrides"]) for row in rows if row["overrides"])
+    return table + "".join(f"\nChanged from the preset:\n\n    {text}\n" for text in changes)
 
 
 def _format_score(score: dict[str, float | None], runs: int) -> str:
@@ -54,6 +57,6 @@ def _format_score(score: dict[str, float | None], runs: int) -> str:
     return f"{score['mean']:.1f}" + (f" ± {score['ci95']:.1f}" if runs > 1 else "")
 
 
-def save_table(rows: Sequence[Row], folder: Path) -> None:
-    write_text(folder / "table.md", to_markdown(rows))
-    write_json(folder / "table.json", rows)
+def save_table(rows: Sequence[Row], name: Path) -> None:
+    write_text(name.with_suffix(".md"), to_markdown(rows))
+    write_json(name.with_suffix(".json"), rows)

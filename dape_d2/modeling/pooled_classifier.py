@@ -1,0 +1,56 @@
+"""Class evidence read straight from a frozen backbone. This is our addition to the paper.
+
+A narrow head trained on base classes discards much of what tells novel classes apart. With this
+classifier, the detector's own heads give one class-agnostic logit (is this a whole object, and not
+a duplicate?), and a linear probe on the backbone's features inside the box adds the class.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..precision import autocast, widen
+from ..structures import Predictions
+from .pyramid import Pyramid
+
+# The pooling window's standard deviation, as a fraction of the box's side: corners are background.
+WINDOW_SIGMA = 0.25
+
+
+class PooledClassifier(nn.Linear):
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.weight)
+        nn.init.zeros_(self.bias)
+
+    def forward(self, features: Tensor) -> Tensor:
+        """(B, C, H, W) features -> (B, H, W, K) logits. Being linear, it commutes with pooling."""
+        with autocast("fp32", features.device):
+            tokens = widen(features).permute(0, 2, 3, 1)
+            return super().forward(F.layer_norm(tokens, tokens.shape[-1:]))
+
+
+def add_pooled_logits(predictions: Predictions, class_map: Tensor, pyramid: Pyramid) -> Predictions:
+    """Add to (..., B, N, 1) logits the Gaussian-weighted mean of `class_map` over each box.
+
+    `class_map` is (B, H, W, K), on the grid of the pyramid's first level.
+    """
+    boxes = predictions.boxes.detach()
+    height, width = class_map.shape[1:3]
+    valid_x, valid_y = pyramid.valid_ratios[:, 0].unbind(-1)
+    across = _window(boxes[..., 0], boxes[..., 2], width, valid_x)
+    down = _window(boxes[..., 1], boxes[..., 3], height, valid_y)
+    with autocast("fp32", boxes.device):
+        rows = (down @ class_map.flatten(2)).unflatten(-1, (width, -1))  # (..., B, N, W, K)
+    pooled = (rows * across[..., None]).sum(-2)
+    return predictions._replace(logits=predictions.logits + pooled)
+
+
+def _window(centres: Tensor, sides: Tensor, size: int, valid_ratios: Tensor) -> Tensor:
+    """(..., B, N, size) weights along one axis that sum to 1 and are zero in the padding."""
+    cells = (size * valid_ratios)[:, None, None]
+    positions = (torch.arange(size, device=cells.device) + 0.5) / cells
+    # No narrower than a quarter of a cell, so that tiny boxes interpolate between neighbours.
+    sigma = WINDOW_SIGMA * torch.maximum(sides[..., None], 1 / cells)
+    # Clamped, since weights that underflow to denormal numbers are very slow on a CPU.
+    exponents = (-0.5 * ((positions - centres[..., None]) / sigma) ** 2).clamp(min=-30)
+    return exponents.masked_fill(positions > 1, -torch.inf).softmax(-1)

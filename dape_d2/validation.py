@@ -1,0 +1,68 @@
+"""Checks of config values that would otherwise fail late or go wrong silently."""
+
+import functools
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.modeling import BACKBONE_REGISTRY, META_ARCH_REGISTRY
+
+from .errors import DapeError
+from .precision import DTYPES
+
+CHOICES = {
+    "MODEL.PRECISION": ["auto", *DTYPES],
+    "MODEL.DAPE.POSITION_ENCODER": ["lrpe", "relation", "none"],
+    "INPUT.FORMAT": ["RGB"],
+    "INPUT.RANDOM_FLIP": ["horizontal", "none"],
+    "INPUT.CROP.TYPE": ["absolute_range"],
+    "SOLVER.LR_SCHEDULER_NAME": ["WarmupMultiStepLR", "WarmupCosineLR"],
+    "SOLVER.CLIP_GRADIENTS.CLIP_TYPE": ["full_model"],
+    "DATALOADER.SAMPLER_TRAIN": ["TrainingSampler"],
+}
+POSITIVE = [
+    *(f"MODEL.DAPE.{key}" for key in ("HIDDEN_DIM", "NUM_HEADS", "NUM_POINTS", "NUM_QUERIES")),
+    *(f"MODEL.DAPE.{key}" for key in ("DECODER_LAYERS", "LRPE_RANK", "ANCHOR_SIZE")),
+    *(f"SOLVER.{key}" for key in ("MAX_ITER", "IMS_PER_BATCH", "ACCUMULATION_STEPS", "BASE_LR")),
+    "SOLVER.CHECKPOINT_PERIOD",
+    "INPUT.MIN_SIZE_TEST",
+    "TEST.IMS_PER_BATCH",
+    "TEST.DETECTIONS_PER_IMAGE",
+]
+
+
+def _value(cfg: CfgNode, key: str) -> Any:
+    return functools.reduce(getattr, key.split("."), cfg)
+
+
+def require_positive(cfg: CfgNode, *keys: str) -> None:
+    for key in keys:
+        if not _value(cfg, key) > 0:
+            raise DapeError(f"{key} is {_value(cfg, key)}, but must be positive.")
+
+
+def require_choice(cfg: CfgNode, key: str, choices: list[str]) -> None:
+    if _value(cfg, key) not in choices:
+        raise DapeError(f"{key} is {_value(cfg, key)!r}; choose from {', '.join(choices)}.")
+
+
+def check_config(cfg: CfgNode) -> None:
+    require_positive(cfg, *POSITIVE)
+    for key, choices in CHOICES.items():
+        require_choice(cfg, key, choices)
+    require_choice(cfg, "MODEL.META_ARCHITECTURE", [name for name, _ in META_ARCH_REGISTRY])
+    require_choice(cfg, "MODEL.BACKBONE.NAME", [name for name, _ in BACKBONE_REGISTRY])
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    require_choice(cfg, "MODEL.DEVICE", ["cpu", *(["cuda", *gpus] if gpus else [])])
+
+    dape = cfg.MODEL.DAPE
+    if dape.HIDDEN_DIM % dape.NUM_HEADS or dape.HIDDEN_DIM % 8:
+        raise DapeError(
+            f"MODEL.DAPE.HIDDEN_DIM ({dape.HIDDEN_DIM}) must be a multiple of 8 "
+            f"and of NUM_HEADS ({dape.NUM_HEADS})."
+        )
+    maps = 1 if cfg.MODEL.BACKBONE.NAME == "FrozenViT" else len(cfg.MODEL.TIMM.OUT_INDICES)
+    if maps > dape.NUM_LEVELS:
+        raise DapeError(
+            f"MODEL.DAPE.NUM_LEVELS is {dape.NUM_LEVELS}, but the backbone gives {maps} maps."
+        )

@@ -1,0 +1,32 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+from dape_d2.data.dataset import Dataset
+from fewshot.protocol import demo
+
+settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """No test sees the user's cache or data, or another test's random state."""
+    monkeypatch.setenv("DAPE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("DETECTRON2_DATASETS", str(tmp_path / "datasets"))
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory) -> Dataset:
+    """Forty generated images of the demo's nine classes."""
+    return demo.generate(tmp_path_factory.mktemp("shapes"), count=40, seed=5)
+
+
+@pytest.fixture
+def real_data():
+    if not (folder := os.environ.get("DAPE_TEST_DATA")):
+        pytest.skip("set DAPE_TEST_DATA to run the tests on real images")
+    return folder

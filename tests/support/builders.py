@@ -1,0 +1,70 @@
+"""Small configs, inputs and data sets for the tests."""
+
+import torch
+from detectron2.modeling import build_model
+from detectron2.structures import Boxes, Instances
+from PIL import Image
+
+from dape_d2.config import load_config, with_classes
+
+CPU_FP32 = ["MODEL.DEVICE", "cpu", "MODEL.PRECISION", "fp32"]
+# The lite preset on a small random ViT.
+SMALL_VIT = [
+    *("MODEL.TIMM.NAME", "test_vit", "MODEL.TIMM.PRETRAINED", "False"),
+    *("INPUT.MIN_SIZE_TRAIN", "[96]", "INPUT.MIN_SIZE_TEST", "96"),
+    *("MODEL.DAPE.HIDDEN_DIM", "32", "MODEL.DAPE.NUM_HEADS", "1", "MODEL.DAPE.NUM_QUERIES", "10"),
+]
+
+
+def config(*overrides, name="tiny.yaml", classes=("a", "b", "c")):
+    return with_classes(load_config(name, [*CPU_FP32, *map(str, overrides)]), classes)
+
+
+def randomise(module):
+    """Perturb every parameter, so that no zero-initialised layer hides a path."""
+    with torch.no_grad():
+        for parameter in module.parameters():
+            parameter.add_(0.05 * torch.randn_like(parameter))
+    return module
+
+
+def random_model(cfg):
+    return randomise(build_model(cfg)).eval()
+
+
+def random_boxes(*shape, dtype=torch.float64):
+    """Normalised cxcywh boxes inside the image."""
+    centres = 0.25 + 0.5 * torch.rand(*shape, 2, dtype=dtype)
+    return torch.cat([centres, 0.05 + 0.4 * torch.rand(*shape, 2, dtype=dtype)], dim=-1)
+
+
+def image_input(height, width, num_objects=2):
+    centres, sides = random_boxes(num_objects, dtype=torch.float32).chunk(2, dim=-1)
+    corners = torch.cat([centres - sides / 2, centres + sides / 2], dim=-1)
+    instances = Instances(
+        (height, width),
+        gt_boxes=Boxes(corners * torch.tensor([width, height] * 2)),
+        gt_classes=torch.randint(3, (num_objects,)),
+    )
+    image = torch.randint(256, (3, height, width), dtype=torch.uint8)
+    return {"image": image, "instances": instances}
+
+
+def write_voc(folder, image_set, images, size=(64, 48)):
+    """`images` maps ids to lists of (name, difficult, xmin, ymin, xmax, ymax)."""
+    for part in ("Annotations", "JPEGImages", "ImageSets/Main"):
+        (folder / part).mkdir(parents=True, exist_ok=True)
+    (folder / "ImageSets/Main" / f"{image_set}.txt").write_text("\n".join(images))
+    for index, (image_id, objects) in enumerate(images.items()):
+        body = "".join(
+            f"<object><name>{name}</name><pose>Left</pose><truncated>0</truncated>"
+            f"<difficult>{difficult}</difficult><bndbox><xmin>{x0}</xmin><ymin>{y0}</ymin>"
+            f"<xmax>{x1}</xmax><ymax>{y1}</ymax></bndbox></object>"
+            for name, difficult, x0, y0, x1, y1 in objects
+        )
+        header = f"<size><width>{size[0]}</width><height>{size[1]}</height></size>"
+        xml = f"<annotation>{header}{body}</annotation>"
+        (folder / "Annotations" / f"{image_id}.xml").write_text(xml)
+        Image.new("RGB", size, (index % 256, 90, 90)).save(
+            folder / "JPEGImages" / f"{image_id}.jpg"
+        )

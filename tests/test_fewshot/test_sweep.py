@@ -1,0 +1,190 @@
+import shutil
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from builders import CPU_FP32, SMALL_VIT
+
+from dape_d2 import DapeError
+from dape_d2.data.dataset import Dataset
+from dape_d2.evaluation import voc07_average_precision
+from dape_d2.files import hash_file
+from dape_d2.modeling import FrozenViT
+from fewshot.methods import finetune, method
+from fewshot.pipeline import steps
+from fewshot.pipeline.stage import with_ancestors
+from fewshot.pipeline.sweep import Sweep
+from fewshot.protocol.benchmark import Benchmark, hold_out
+from fewshot.protocol.demo import NOVEL
+
+BRIEF = [*CPU_FP32, "SOLVER.MAX_ITER", "3", "ADAPT.MIN_ITER", "2", "ADAPT.EPOCHS", "0"]
+
+
+@pytest.fixture
+def sweep(shapes, tmp_path):
+    benchmark = Benchmark(
+        name="shapes",
+        root=Path(shapes.records[0]["file_name"]).parent,
+        train=Dataset(shapes.classes, shapes.records[2:]),
+        test=Dataset(shapes.classes, shapes.records[:2]),
+        splits={1: hold_out(shapes.classes, NOVEL)},
+        metric=voc07_average_precision,
+    )
+    options = {"splits": [1], "shots": [2], "seeds": [0, 1], "methods": ["finetune"]}
+    return Sweep(benchmark=benchmark, preset="tiny", out=tmp_path / "a", overrides=BRIEF, **options)
+
+
+@pytest.fixture
+def trainings(monkeypatch):
+    """The data set of every training, in order."""
+    seen, train = [], method.train
+    for module in (method, finetune):
+        monkeypatch.setattr(
+            module, "train", lambda cfg, data: seen.append(data) or train(cfg, data)
+        )
+    return seen
+
+
+def models(sweep):
+    return [file.read_bytes() for file in sorted(sweep.out.rglob("model.safetensors"))]
+
+
+def test_sweeps_repeat_exactly_and_reruns_reuse_everything(sweep, trainings, tmp_path):
+    results, other = sweep.run(), replace(sweep, out=tmp_path / "b")
+    assert len(trainings) == 3
+    assert replace(sweep).run() == results
+    assert len(trainings) == 3
+    assert replace(other, seeds=[1]).run() == results[1:]
+    assert other.run() == results
+    assert models(other) == models(sweep)
+    assert len(set(models(sweep))) == 3
+
+
+@pytest.mark.parametrize(("setting", "num_classes"), [("generalized", 9), ("novel", 3)])
+def test_novel_boxes_reach_training_only_as_shots(sweep, trainings, setting, num_classes):
+    (result,) = replace(sweep, seeds=[0], setting=setting).run()
+    base, shots = (
+        Counter(data.classes[a["category_id"]] for r in data.records for a in r["annotations"])
+        for data in trainings
+    )
+    assert len(base) == 6
+    assert not set(base) & set(NOVEL)
+    assert list(shots.values()) == [2] * num_classes
+    assert set(result.per_class) == set(shots) >= set(NOVEL)
+
+
+def test_failed_evaluation_costs_no_training(sweep, trainings, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(steps, "evaluate", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            sweep.run()
+    assert [stage.done for stage in with_ancestors(sweep.stages)] == [True] * 3 + [False] * 4
+    assert len(replace(sweep).run()) == 2
+    assert len(trainings) == 3
+
+
+def changed_stages(before, after):
+    """Of one run's base, shots, adaptation and test stages, the first letters of those to redo."""
+    old, new = (with_ancestors(sweep.stages[:1]) for sweep in (before, after))
+    return "".join(letter for letter, a, b in zip("bsat", old, new) if a.folder != b.folder)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "expected"),
+    [
+        ("SOLVER.BASE_LR", "0.1", "bat"),
+        ("MODEL.PRECISION", "bf16", "bat"),
+        ("ADAPT.BASE_LR", "0.1", "at"),
+        ("INPUT.MIN_SIZE_TEST", "96", "t"),
+        ("DATALOADER.NUM_WORKERS", "3", ""),
+    ],
+)
+def test_a_changed_setting_reruns_only_what_depends_on_it(sweep, key, value, expected):
+    assert changed_stages(sweep, replace(sweep, overrides=[*BRIEF, key, value])) == expected
+
+
+def test_stages_follow_the_content_of_files_not_their_place(sweep, tmp_path):
+    benchmark, root = (
+        sweep.benchmark,
+        Path(shutil.copytree(sweep.benchmark.root, tmp_path / "copy")),
+    )
+
+    def moved(**changes):
+        parts = {
+            name: Dataset(
+                part.classes,
+                [
+                    r | {"file_name": str(root / Path(r["file_name"]).name)} | changes
+                    for r in part.records
+                ],
+            )
+            for name, part in (("train", benchmark.train), ("test", benchmark.test))
+        }
+        return replace(sweep, benchmark=replace(benchmark, root=root, **parts))
+
+    assert changed_stages(sweep, moved()) == ""
+    assert changed_stages(sweep, moved(width=129)) == "bsat"
+    shutil.copy(root / "0009.jpg", root / "0000.jpg")  # a test image
+    assert changed_stages(sweep, moved()) == "t"
+    shutil.copy(root / "0009.jpg", root / "0005.jpg")
+    assert changed_stages(sweep, moved()) == "bat"
+
+
+def starting_from(sweep, file, **checkpoint):
+    torch.save(checkpoint, file)
+    return replace(sweep, overrides=[*BRIEF, "MODEL.WEIGHTS", str(file)])
+
+
+def test_changed_starting_weights_rerun_the_base(sweep, tmp_path):
+    file = tmp_path / "start.pth"
+    keys = {starting_from(sweep, file, weight=torch.ones(size)).stages[0].key for size in (1, 2)}
+    assert len(keys) == 2
+
+
+def test_starting_weights_that_know_a_novel_class_are_refused(sweep, tmp_path):
+    with pytest.raises(DapeError, match=NOVEL[0]):
+        starting_from(sweep, tmp_path / "start.pth", model={}, classes=NOVEL[:1]).run()
+
+
+def test_a_retrained_base_reruns_its_seeds_only_if_it_differs(sweep, trainings, monkeypatch):
+    sweep = replace(sweep, seeds=[0])
+    (before,), base = sweep.run(), sweep.stages[0].parents[0]
+    assert before.base_checkpoint == hash_file(base.folder / base.product)
+    assert not list(sweep.out.rglob("*.pth"))
+    shutil.rmtree(base.folder)
+    assert sweep.run() == [before]
+    assert len(trainings) == 3
+
+    shutil.rmtree(base.folder)
+    monkeypatch.setattr("dape_d2.engine.trainer.learning_rate", lambda *_: 0.01)
+    assert sweep.run()[0].base_checkpoint != before.base_checkpoint
+    assert len(trainings) == 5
+
+
+def test_each_sweep_has_its_own_table(sweep):
+    assert replace(sweep).table_name == sweep.table_name != replace(sweep, seeds=[0]).table_name
+
+
+def test_frozen_trunk_sees_each_image_once_in_a_sweep(sweep, monkeypatch):
+    images, extract = [], FrozenViT.extract
+    monkeypatch.setattr(FrozenViT, "extract", lambda vit, x: images.append(x) or extract(vit, x))
+    replace(sweep, preset="lite", shots=[1, 2], overrides=[*BRIEF, *SMALL_VIT]).run()
+    assert len(images) == len({image.numpy().tobytes() for image in images}) > 30
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"shots": [2, 500]}, "Cannot draw 500 shots"),
+        ({"splits": [1, 4]}, "no split4"),
+        ({"methods": ["finetune", "magic"]}, "magic"),
+        ({"setting": "both"}, "both"),
+        ({"overrides": ["NO.KEY", "1"]}, "NO.KEY"),
+    ],
+)
+def test_mistakes_fail_before_any_work(sweep, change, cause):
+    with pytest.raises(DapeError, match=cause):
+        replace(sweep, **change).run()
+    assert not sweep.out.exists()

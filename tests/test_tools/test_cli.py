@@ -1,0 +1,130 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from builders import write_voc
+from detectron2.data import DatasetCatalog, MetadataCatalog
+from detectron2.data.datasets import register_coco_instances
+from typer import BadParameter
+from typer.testing import CliRunner
+
+from dape_d2.data.coco import to_coco
+from dape_d2.data.dataset import data_root
+from dape_d2.data.voc import VOC_CLASSES
+from dape_tools import train_net
+from dape_tools.arguments import parse_seeds, parse_sweep
+from dape_tools.cli import app
+
+TOOLS = Path(__file__).parents[2] / "tools"
+
+
+def run(*command):
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, env=environment)
+
+
+def test_arguments():
+    assert parse_sweep([]) == ([1], [10], [])
+    assert parse_sweep(["5shot", "SEED", "1"]) == ([1], [5], ["SEED", "1"])
+    assert parse_sweep(["split1,3", "1,2,10shot"]) == ([1, 3], [1, 2, 10], [])
+    assert parse_seeds("7,0-2,1") == [7, 0, 1, 2]
+
+
+@pytest.mark.parametrize("words", [["1", "10shot"], ["split1", "0shot"], ["10shot", "split1"]])
+def test_bad_sweep_arguments(words):
+    with pytest.raises(BadParameter):
+        parse_sweep(words)
+
+
+@pytest.mark.parametrize("text", ["", "3-1", "a", "0-99999999999"])
+def test_bad_seeds(text):
+    with pytest.raises(BadParameter):
+        parse_seeds(text)
+
+
+def test_demo_learns_offline_and_a_rerun_trains_nothing(tmp_path):
+    command = [TOOLS / "run_fsod.sh", "demo", "--seeds", "0", "--json", "--out", tmp_path / "out"]
+    first, second = run(*command), run(*command)
+    assert first.returncode == 0, first.stderr
+    (row,) = json.loads(first.stdout)
+    assert (row["method"], row["split"], row["shots"], row["runs"]) == ("finetune", 1, 10, 1)
+    assert row["bAP50"]["mean"] >= 70
+    assert row["nAP50"]["mean"] >= 50
+    assert f"{row['nAP50']['mean']:.1f}" in next(tmp_path.glob("out/table_*.md")).read_text()
+    assert len(list(tmp_path.glob("out/**/pictures/*.jpg"))) == 8
+    assert "eta:" in first.stderr
+    assert "Warning" not in first.stderr
+    assert "Traceback" not in first.stderr
+    assert second.stdout == first.stdout
+    assert "Running" not in second.stderr
+
+
+def test_missing_data_prints_one_message():
+    result = run(TOOLS / "run_fsod.sh", "voc", "split1", "10shot")
+    assert result.returncode == 1
+    assert result.stderr.startswith("Error: The benchmark voc needs")
+    assert result.stdout == ""
+
+
+def test_help_does_not_import_torch():
+    result = run(sys.executable, "-c", "import sys, dape_tools.cli; print('torch' in sys.modules)")
+    assert result.stdout == "False\n"
+
+
+@pytest.fixture
+def small_voc():
+    for image_set in ("trainval", "test"):
+        images = {f"{image_set}{name}": [(name, 0, 5, 5, 40, 30)] for name in VOC_CLASSES}
+        write_voc(data_root() / "VOC2007", image_set, images)
+
+
+def test_shots_and_dry_run(small_voc, tmp_path):
+    file, out = tmp_path / "shots.json", tmp_path / "out"
+    CliRunner().invoke(app, ["shots", "voc07", "split2", "1shot", "--out", str(file)])
+    content = json.loads(file.read_text())
+    assert len(content["annotations"]) == 20
+    assert content["categories"][15]["name"] == "aeroplane"
+    assert content["images"][0]["file_name"] == "VOC2007/JPEGImages/trainvalaeroplane.jpg"
+
+    arguments = ["fsod", "voc07", "1shot", "--preset", "tiny", "--dry-run", "--out", str(out)]
+    assert CliRunner().invoke(app, arguments).stdout.count("to do") == 1 + 10 * 3
+    assert not out.exists()
+
+
+def test_train_net_on_detectron2s_voc_names(small_voc, tmp_path):
+    options = ["SOLVER.MAX_ITER", 2, "OUTPUT_DIR", tmp_path / "out"]
+    options += ["DATASETS.TRAIN", "('voc_2007_trainval',)", "DATASETS.TEST", "('voc_2007_test',)"]
+    result = run(sys.executable, TOOLS / "train_net.py", "--config-file", "tiny.yaml", *options)
+    assert result.returncode == 0, result.stderr
+    assert "AP50-tvmonitor" in json.loads(result.stdout)["voc_2007_test"]["bbox"]
+
+
+def test_eval_only_reproduces_the_scores_after_training(shapes, tmp_path, capsys, request):
+    (file := tmp_path / "shapes.json").write_text(json.dumps(to_coco(shapes)))
+    register_coco_instances("shapes", {}, str(file), "/")
+    for catalog in (DatasetCatalog, MetadataCatalog):
+        request.addfinalizer(lambda catalog=catalog: catalog.remove("shapes"))
+    out = tmp_path / "out"
+    options = [
+        "DATASETS.TRAIN",
+        "['shapes']",
+        "DATASETS.TEST",
+        "['shapes']",
+        "OUTPUT_DIR",
+        str(out),
+    ]
+    options += ["SOLVER.MAX_ITER", "20", "TEST.EVAL_PERIOD", "10"]
+
+    def scores(*arguments):
+        train_net.main(["--config-file", "configs/tiny.yaml", *arguments])
+        return json.loads(capsys.readouterr().out)["shapes"]["bbox"]
+
+    expected = scores(*options)
+    assert expected["AP50"] > 0
+    assert scores("--eval-only", "--resume", *options) == expected
+    assert scores("--eval-only", *options, "MODEL.WEIGHTS", str(out / "model")) == expected
+    with pytest.raises(SystemExit, match="no weights to evaluate"):
+        scores("--eval-only", *options)
