@@ -17,7 +17,8 @@ class LearnedQueries(nn.Module):
 
     def forward(self, memory: Tensor, pyramid: Pyramid, proposals: Tensor) -> Tensor:
         """(B, S, C) memory and (B, N, 4) normalised cxcywh proposals -> (B, N, C) queries."""
-        return self.embedding.weight[: proposals.shape[1]].expand(len(proposals), -1, -1)
+        ranks = torch.arange(proposals.shape[1], device=proposals.device)
+        return self.embedding(ranks).expand(len(proposals), -1, -1)
 
 
 class ShiftedQuerySampler(LearnedQueries):
