@@ -4,8 +4,9 @@ import pytest
 import torch
 from hypothesis import settings
 
-from dape_d2.data.dataset import Dataset
-from fewshot.protocol import demo
+# Triton reads this when it is first imported, which the project's imports may cause.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -20,8 +21,10 @@ def isolated(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def shapes(tmp_path_factory) -> Dataset:
+def shapes(tmp_path_factory):
     """Forty generated images of the demo's nine classes."""
+    from fewshot.protocol import demo
+
     return demo.generate(tmp_path_factory.mktemp("shapes"), count=40, seed=5)
 
 

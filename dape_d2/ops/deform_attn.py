@@ -3,6 +3,8 @@
 Shapes: B images, S tokens over all L levels, M heads of D channels, Q queries, P points a level.
 """
 
+import importlib
+import importlib.util
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +13,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..precision import autocast, widen
-from . import deform_attn_cpu
+
+# Device type -> module of kernels. Each is imported on first use, since both libraries load slowly.
+KERNELS = {"cpu": ".deform_attn_cpu"}
+if importlib.util.find_spec("triton"):
+    KERNELS["cuda"] = ".deform_attn_triton"
 
 
 def deform_attn(
@@ -29,11 +35,13 @@ def deform_attn(
     Returns:
         (B, Q, M * D), in at least 32 bits.
     """
-    value, locations, weights = widen(value), widen(locations), widen(weights)
-    if value.is_cpu:
-        return _fused(value, [side for shape in shapes for side in shape], locations, weights)
-    with autocast("fp32", value.device):
-        return deform_attn_reference(value, shapes, locations, weights)
+    locations, weights = widen(locations), widen(weights)
+    if value.device.type not in KERNELS or (value.is_cuda and value.dtype == torch.float64):
+        with autocast("fp32", value.device):
+            return deform_attn_reference(widen(value), shapes, locations, weights)
+    # Numba has no 16-bit floats.
+    value = widen(value) if value.is_cpu else value
+    return _fused(value, [side for shape in shapes for side in shape], locations, weights)
 
 
 def deform_attn_reference(
@@ -51,6 +59,10 @@ def deform_attn_reference(
     return torch.stack(sums).sum(0).unflatten(0, (batch, heads)).flatten(1, 2).transpose(1, 2)
 
 
+def _kernels(value: Tensor) -> Any:
+    return importlib.import_module(KERNELS[value.device.type], __package__)
+
+
 def _check_shapes(value: Tensor, sides: Sequence[int], locations: Tensor, weights: Tensor) -> None:
     # The kernels do not check bounds.
     batch, tokens, heads, _ = value.shape
@@ -66,22 +78,22 @@ def _check_shapes(value: Tensor, sides: Sequence[int], locations: Tensor, weight
         )
 
 
-@torch.library.custom_op("dape::deform_attn", mutates_args=(), device_types="cpu")
+@torch.library.custom_op("dape::deform_attn", mutates_args=())
 def _fused(value: Tensor, sides: Sequence[int], locations: Tensor, weights: Tensor) -> Tensor:
     _check_shapes(value, sides, locations, weights)
-    return deform_attn_cpu.forward(value, sides, locations, weights)
+    return _kernels(value).forward(value, sides, locations, weights)
 
 
-@torch.library.custom_op("dape::deform_attn_backward", mutates_args=(), device_types="cpu")
+@torch.library.custom_op("dape::deform_attn_backward", mutates_args=())
 def _fused_backward(
     grad: Tensor, value: Tensor, sides: Sequence[int], locations: Tensor, weights: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return deform_attn_cpu.backward(grad, value, sides, locations, weights)
+    return _kernels(value).backward(grad, value, sides, locations, weights)
 
 
 @_fused.register_fake
 def _(value: Tensor, sides: Sequence[int], locations: Tensor, weights: Tensor) -> Tensor:
-    return value.new_empty(*weights.shape[:2], value.shape[2] * value.shape[3])
+    return weights.new_empty(*weights.shape[:2], value.shape[2] * value.shape[3])
 
 
 @_fused_backward.register_fake

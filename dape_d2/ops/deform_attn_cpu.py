@@ -14,6 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .levels import level_table
+
 # PyTorch's OpenMP threads spin between ops; a second thread pool would fight them for the cores.
 numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]  # type: ignore[attr-defined]
 
@@ -110,13 +112,6 @@ def _kernels(dim: int) -> tuple[Callable[..., None], Callable[..., None]]:
     return jit(forward), jit(backward)
 
 
-def _levels(sides: Sequence[int]) -> Tensor:
-    """(L, 3): each level's height, width and first token."""
-    shapes = torch.tensor(sides).view(-1, 2)
-    areas = shapes.prod(1, keepdim=True)
-    return torch.cat([shapes, areas.cumsum(0) - areas], dim=1)
-
-
 def _run(kernel: Callable[..., None], *tensors: Tensor) -> None:
     threads = torch.get_num_threads()
     numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
@@ -128,7 +123,14 @@ def _run(kernel: Callable[..., None], *tensors: Tensor) -> None:
 
 def forward(value: Tensor, sides: Sequence[int], locations: Tensor, weights: Tensor) -> Tensor:
     out = value.new_zeros(*weights.shape[:3], value.shape[3])
-    _run(_kernels(value.shape[3])[0], value, _levels(sides), locations, weights, out)
+    _run(
+        _kernels(value.shape[3])[0],
+        value,
+        level_table(tuple(sides), value.device),
+        locations,
+        weights,
+        out,
+    )
     return out.flatten(2)
 
 
@@ -141,5 +143,13 @@ def backward(
         weights.new_empty(weights.shape),
     )
     grad = grad.unflatten(2, value.shape[2:])
-    _run(_kernels(value.shape[3])[1], grad, value, _levels(sides), locations, weights, *grads)
+    _run(
+        _kernels(value.shape[3])[1],
+        grad,
+        value,
+        level_table(tuple(sides), value.device),
+        locations,
+        weights,
+        *grads,
+    )
     return grads
