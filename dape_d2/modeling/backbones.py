@@ -11,6 +11,7 @@ from timm.layers import freeze_batch_norm_2d
 from torch import Tensor, nn
 
 from ..errors import DapeError
+from .folded_norm import fold_frozen_norms
 
 
 def create_timm_model(name: str, pretrained: bool, file: str, **kwargs: Any) -> Any:
@@ -46,7 +47,9 @@ class TimmBackbone(Backbone):
         self._out_feature_channels = dict(zip(self._out_features, info.channels()))
         self._out_feature_strides = dict(zip(self._out_features, info.reduction()))
         self.channels_last = getattr(trunk, "output_fmt", None) == "NHWC"
-        self.trunk: nn.Module = freeze_batch_norm_2d(trunk) if freeze_norm else trunk
+        self.trunk: nn.Module = (
+            fold_frozen_norms(freeze_batch_norm_2d(trunk)) if freeze_norm else trunk
+        )
         if freeze_at:
             last = info[freeze_at - 1]["module"].replace(".", "_")
             for name, stage in self.trunk.named_children():

@@ -224,13 +224,13 @@ class DAPE(nn.Module):
         with autocast(self.precision, self.device):
             encoded = self._encode(inputs)
             dense, proposals, queries = self._propose(encoded)
-            boxes, blocked, num_queries = proposals.boxes.detach(), None, queries.shape[1]
+            boxes, groups, num_queries = proposals.boxes.detach(), None, queries.shape[1]
             noised = self.denoiser(targets) if self.denoiser else None
             if noised:
                 queries = torch.cat([noised.content, queries], dim=1)
                 boxes = torch.cat([noised.boxes, boxes], dim=1)
-                blocked = noised.blocked(num_queries)
-            layers = self.decoder(queries, boxes, encoded.memory, encoded.pyramid, blocked)
+                groups = noised.groups(num_queries)
+            layers = self.decoder(queries, boxes, encoded.memory, encoded.pyramid, groups)
             layers = encoded.classify(layers)
 
         num_objects = count_objects(inputs)

@@ -1,10 +1,15 @@
 """The one-to-one decoder with iterative box refinement."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from ..structures import Predictions
+from .denoising import PUBLIC
 from .encoder import DeformableLayer, LayerShape
 from .layers import (
     MLP,
@@ -15,8 +20,19 @@ from .layers import (
     sine_embedding,
     xavier_linear,
 )
-from .position_encoder import AttentionBias
+from .position_encoder import AttentionBias, frozen_term
 from .pyramid import Pyramid
+
+
+def _biased_attention(
+    query: Tensor, key: Tensor, value: Tensor, bias: AttentionBias, groups: Tensor | None
+) -> Tensor:
+    """The only place where N x N tensors are made from boxes and groups."""
+    dense = bias.dense if bias.frozen is None else frozen_term(*bias.frozen)[:, None]
+    if groups is not None:
+        blocked = (groups != PUBLIC) & (groups[:, None] != groups)
+        dense = torch.where(blocked, -torch.inf, query.new_zeros(()) if dense is None else dense)
+    return attention(query, key, value, dense, scale=1.0)
 
 
 class SelfAttention(nn.Module):
@@ -31,9 +47,9 @@ class SelfAttention(nn.Module):
         self.norm = nn.LayerNorm(dim)
 
     def forward(
-        self, x: Tensor, position: Tensor, bias: AttentionBias, blocked: Tensor | None
+        self, x: Tensor, position: Tensor, bias: AttentionBias, groups: Tensor | None
     ) -> Tensor:
-        """`x` and `position` are (B, N, C); row i may not see column j where `blocked[i, j]`."""
+        """`x` and `position` are (B, N, C); `groups` is as in `Decoder.forward`."""
         query, key, value = (
             part.unflatten(2, (self.num_heads, -1)).transpose(1, 2)
             for part in (*self.query_key(x + position).chunk(2, dim=-1), self.value(x))
@@ -45,10 +61,11 @@ class SelfAttention(nn.Module):
             # Fused kernels want the values just as wide.
             query, key = (torch.cat(pair, dim=-1) for pair in zip((query, key), bias.factors))
             value = F.pad(value, (0, query.shape[-1] - head_dim))
-        dense = bias.dense
-        if blocked is not None:
-            dense = torch.where(blocked, -torch.inf, x.new_zeros(()) if dense is None else dense)
-        mixed = attention(query, key, value, dense, scale=1.0)[..., :head_dim]
+        attend: Callable[..., Tensor] = _biased_attention
+        if bias.dense is None and torch.is_grad_enabled():
+            # Recomputed in the backward pass, so that stored memory stays linear in N.
+            attend = partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=False)
+        mixed = attend(query, key, value, bias, groups)[..., :head_dim]
         return self.norm(x + self.output(mixed.transpose(1, 2).flatten(2)))
 
 
@@ -85,13 +102,13 @@ class Decoder(nn.Module):
         boxes: Tensor,
         memory: Tensor,
         pyramid: Pyramid,
-        blocked: Tensor | None = None,
+        groups: Tensor | None = None,
     ) -> Predictions:
         """
         Args:
             queries: (B, N, C) content queries.
             boxes: (B, N, 4) normalised cxcywh starting boxes, without gradient.
-            blocked: (N, N) pairs hidden from self-attention.
+            groups: (N,) labels. Unless it is `PUBLIC`, only its own group attends to a query.
 
         Returns:
             Every layer's predictions, stacked on a new first axis.
@@ -107,7 +124,7 @@ class Decoder(nn.Module):
                 position = position * self.position_scale(queries)
                 if self.position_encoder is not None:
                     bias = self.position_encoder(stages[-2].detach(), stages[-1].detach())
-            queries = layer.self_attention(queries, position, bias, blocked)
+            queries = layer.self_attention(queries, position, bias, groups)
             queries = layer.cross(queries, position, references, memory, pyramid)
 
             # Equations 21 and 22. `boxes` keeps its gradient here, so that a layer's loss also

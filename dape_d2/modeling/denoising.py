@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from ..structures import BACKGROUND, Targets, cxcywh_to_xyxy, xyxy_to_cxcywh
 
 LABEL_NOISE = 0.25
+# The group of ordinary queries, which every query may attend to.
+PUBLIC = -1
 
 
 class DenoisingQueries(NamedTuple):
@@ -24,12 +26,11 @@ class DenoisingQueries(NamedTuple):
     assignment: Tensor
     num_groups: int
 
-    def blocked(self, num_queries: int) -> Tensor:
-        """(D + N, D + N) attention mask: only its own group may see a denoising query."""
+    def groups(self, num_queries: int) -> Tensor:
+        """(D + N,) the group of each denoising query, followed by N ordinary ones."""
         count = self.content.shape[1]
         index = torch.arange(count + num_queries, device=self.content.device)
-        group = index // max(1, count // self.num_groups)
-        return (index < count) & (group[:, None] != group)
+        return torch.where(index < count, index // (count // self.num_groups), PUBLIC)
 
 
 class Denoiser(nn.Module):

@@ -21,14 +21,17 @@ EPS = 1e-5
 
 
 class AttentionBias(NamedTuple):
-    """R of equation 9, as `dense + row_factors @ column_factors.mT`; either part may be absent.
+    """R of equation 9, as `dense + frozen_term(*frozen) + factors[0] @ factors[1].mT`.
 
     Attributes:
-        dense: (B, M or 1, N, N).
+        dense: (B, M, N, N).
+        frozen: row and column boxes. Attention expands them itself, so that it need not store
+            the N x N result.
         factors: row and column factors, each (B, M, N, R).
     """
 
     dense: Tensor | None = None
+    frozen: tuple[Tensor, Tensor] | None = None
     factors: tuple[Tensor, Tensor] | None = None
 
 
@@ -113,6 +116,6 @@ class LowRankPositionEncoder(nn.Module):
 
     def forward(self, rows: Tensor, columns: Tensor) -> AttentionBias:
         return AttentionBias(
-            dense=frozen_term(rows, columns)[:, None] if self.use_frozen_term else None,
+            frozen=(rows, columns) if self.use_frozen_term else None,
             factors=(self.row_factor(rows), self.column_factor(columns)),
         )

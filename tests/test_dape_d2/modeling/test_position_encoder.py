@@ -7,8 +7,10 @@ from builders import random_boxes, randomise
 from torch.testing import assert_close
 
 from dape_d2.modeling.decoder import SelfAttention
+from dape_d2.modeling.denoising import PUBLIC
 from dape_d2.modeling.position_encoder import (
     LowRankPositionEncoder,
+    RelationEncoder,
     embed,
     frozen_term,
     relative_geometry,
@@ -71,18 +73,19 @@ def test_attention_with_factors_equals_the_dense_form(masked):
     encoder = randomise(LowRankPositionEncoder(2, rank=4)).double()
     x, position = torch.randn(2, 2, 6, 16, dtype=torch.float64)
     bias = encoder(random_boxes(2, 6), random_boxes(2, 6))
-    blocked = torch.ones(6, 6).triu(1).bool() if masked else None
+    groups = torch.tensor([0, 0, PUBLIC, PUBLIC, PUBLIC, PUBLIC]) if masked else None
 
     query, key, value = (
         part.view(2, 6, 2, 8).transpose(1, 2)
         for part in (*layer.query_key(x + position).chunk(2, -1), layer.value(x))
     )
-    logits = query @ key.mT / math.sqrt(8) + bias.dense + bias.factors[0] @ bias.factors[1].mT
+    logits = query @ key.mT / math.sqrt(8) + bias.factors[0] @ bias.factors[1].mT
+    logits = logits + embed(relative_geometry(*bias.frozen)).mean(-1)[:, None]
     if masked:
-        logits = logits.masked_fill(blocked, -math.inf)
+        logits[..., 2:, :2] = -math.inf
     expected = layer.norm(x + layer.output((logits.softmax(-1) @ value).transpose(1, 2).flatten(2)))
 
-    actual = layer(x, position, bias, blocked)
+    actual = layer(x, position, bias, groups)
     assert_close(actual, expected)
     parameters = [*layer.parameters(), *encoder.parameters()]
     ours, dense = (
@@ -90,3 +93,23 @@ def test_attention_with_factors_equals_the_dense_form(masked):
         for out in (actual, expected)
     )
     assert_close(ours, dense)
+
+
+def bytes_held_for_backward(encoder, num_queries):
+    """What a forward pass allocates and does not free while its output lives."""
+    layer, x = SelfAttention(16, num_heads=2), torch.randn(1, num_queries, 16)
+    boxes = random_boxes(2, 1, num_queries, dtype=torch.float32)
+    groups = torch.arange(num_queries).clamp(max=3) + PUBLIC
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
+        out = layer(x, x, encoder(*boxes), groups)
+    assert out.requires_grad
+    return sum(event.self_cpu_memory_usage for event in profile.events())
+
+
+def test_memory_for_backward_is_linear_for_lrpe_and_quadratic_for_the_full_encoding():
+    low_rank, full = (
+        bytes_held_for_backward(encoder, 300) / bytes_held_for_backward(encoder, 100)
+        for encoder in (LowRankPositionEncoder(2, rank=4), RelationEncoder(2))
+    )
+    assert 2.5 < low_rank < 3.01
+    assert full > 8

@@ -7,8 +7,10 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 from torch.testing import assert_close
 
+from dape_d2.modeling.decoder import SelfAttention
 from dape_d2.modeling.denoising import Denoiser
 from dape_d2.modeling.first_stage import FirstStage
+from dape_d2.modeling.position_encoder import AttentionBias
 from dape_d2.modeling.pyramid import Pyramid
 from dape_d2.modeling.query_sampler import ShiftedQuerySampler
 from dape_d2.structures import BACKGROUND, Predictions, Targets, cxcywh_to_xyxy
@@ -92,9 +94,13 @@ def test_denoising_groups():
 
 def test_denoising_queries_are_hidden_from_all_but_their_group():
     targets = Targets(torch.zeros(1, 1).long(), random_boxes(1, 1), torch.ones(1, 1).bool())
-    blocked = Denoiser(dim=8, num_classes=2, num_positives=2)(targets).blocked(num_queries=3)
-    assert blocked.int().tolist() == [
-        *[[0, 0, 1, 1, 0, 0, 0]] * 2,
-        *[[1, 1, 0, 0, 0, 0, 0]] * 2,
-        *[[1, 1, 1, 1, 0, 0, 0]] * 3,
+    groups = Denoiser(dim=8, num_classes=2, num_positives=2)(targets).groups(num_queries=3)
+    layer = SelfAttention(8, num_heads=2)
+    jacobian = torch.autograd.functional.jacobian(
+        lambda x: layer(x, 0 * x, AttentionBias(), groups)[0, :, 0], torch.randn(1, 7, 8)
+    )
+    assert jacobian[:, 0].any(-1).int().tolist() == [
+        *[[1, 1, 0, 0, 1, 1, 1]] * 2,
+        *[[0, 0, 1, 1, 1, 1, 1]] * 2,
+        *[[0, 0, 0, 0, 1, 1, 1]] * 3,
     ]
