@@ -76,12 +76,13 @@ class Trainer(TrainerBase):
 
     def _initialise(self, resume: bool) -> int:
         """Load the weights to start from, and return the first iteration."""
-        if self.checkpointer.has_checkpoint():
-            if not resume:
-                raise DapeError(
-                    f"{self.output_dir} already holds a run. "
-                    "Continue it with --resume, or set another OUTPUT_DIR."
-                )
+        started = self.checkpointer.has_checkpoint()
+        if not resume and (started or (self.output_dir / MODEL_FOLDER).exists()):
+            raise DapeError(
+                f"{self.output_dir} already holds a run. "
+                "Continue it with --resume, or set another OUTPUT_DIR."
+            )
+        if started:
             return self.checkpointer.resume()
         if self.cfg.MODEL.WEIGHTS:
             load_weights(self.model, Path(self.cfg.MODEL.WEIGHTS), for_training=True)
