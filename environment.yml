@@ -10,4 +10,4 @@ dependencies:
   - torchvision
   - pip
   - pip:
-      - -e .[dev]
+      - -e .[bench,dev]

@@ -37,7 +37,15 @@ setup(
     extras_require={
         # PyPI has no official Detectron2; environment.yml takes it from conda-forge instead.
         "detectron2": ["detectron2 @ git+https://github.com/facebookresearch/detectron2.git"],
-        "dev": ["hypothesis", "mypy", "pytest", "ruff", "types-PyYAML"],
+        "bench": ["transformers>=5"],
+        "dev": [
+            "hypothesis",
+            "mypy",
+            "pytest",
+            "ruff",
+            "types-PyYAML",
+            "triton; sys_platform == 'linux'",
+        ],
     },
     entry_points={"console_scripts": ["dape = dape_tools.cli:main"]},
 )

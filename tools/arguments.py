@@ -1,4 +1,4 @@
-"""Parsing of SPLIT, SHOTS and --seeds."""
+"""Parsing of SPLIT, SHOTS, --seeds and --size."""
 
 import re
 
@@ -28,6 +28,12 @@ def parse_seeds(text: str) -> list[int]:
             raise BadParameter(f"--seeds is {text!r}; write 0-9 or 0,3,5 (at most {MAX_SEEDS}).")
         seeds += range(first, last + 1)
     return list(dict.fromkeys(seeds))
+
+
+def parse_size(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", text)):
+        raise BadParameter(f"--size is {text!r}; write height x width, as in 800x1333.")
+    return int(match[1]), int(match[2])
 
 
 def parse_sweep(words: list[str]) -> tuple[list[int], list[int], list[str]]:

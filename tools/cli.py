@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 from typer import Argument, BadParameter, Option
 
-from .arguments import parse_seeds, parse_shots, parse_splits, parse_sweep
+from .arguments import parse_seeds, parse_shots, parse_size, parse_splits, parse_sweep
 from .console import command
 
 app = typer.Typer(
@@ -113,6 +113,31 @@ def train(context: typer.Context) -> None:
     from . import train_net
 
     train_net.main(context.args)
+
+
+@app.command()
+def bench(
+    size: Annotated[str, Option(help="Height x width.")] = "800x1333",
+    batch: Annotated[int, Option(min=1)] = 1,
+    objects: Annotated[int, Option(min=1, help="Objects an image.")] = 7,
+    tasks: Annotated[str, Option(help="Separated by commas.")] = "inference,training,attention",
+    repeats: Annotated[int, Option(min=1)] = 3,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Time DAPE R50 beside transformers' Deformable DETR, on the GPU if there is one."""
+    height, width = parse_size(size)
+    with command():
+        from dape_d2.bench.measure import benchmark
+        from dape_d2.bench.workload import Workload
+        from dape_d2.config import dape_defaults
+        from dape_d2.markdown import markdown_table
+
+        device = dape_defaults().MODEL.DEVICE
+        workload = Workload(height=height, width=width, batch=batch, objects=objects, device=device)
+        logger.info("Measuring %s", workload)
+        rows = benchmark(workload, tasks.split(","), repeats)
+        cells = [[v if isinstance(v, str) else f"{v:.3g}" for v in row.values()] for row in rows]
+        print(json.dumps(rows, indent=1) if as_json else markdown_table([*rows[0]], cells).rstrip())
 
 
 @data.command()

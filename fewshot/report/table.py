@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dape_d2.files import write_json, write_text
+from dape_d2.markdown import markdown_table
 
 from .record import METRICS, Result
 
@@ -40,13 +41,12 @@ def aggregate(results: Iterable[Result]) -> list[Row]:
 
 
 def to_markdown(rows: Sequence[Row]) -> str:
-    lines = [[*LABELS, *METRICS]]
-    for row in rows:
-        scores = [_format_score(row[name], row["runs"]) for name in METRICS]
-        lines.append([str(row[label]) for label in LABELS] + scores)
-    widths = [max(map(len, column)) for column in zip(*lines)]
-    lines.insert(1, ["-" * width for width in widths])
-    table = "".join(f"| {' | '.join(map(str.ljust, line, widths))} |\n" for line in lines)
+    cells = [
+        [str(row[label]) for label in LABELS]
+        + [_format_score(row[name], row["runs"]) for name in METRICS]
+        for row in rows
+    ]
+    table = markdown_table([*LABELS, *METRICS], cells)
     changes = dict.fromkeys(shlex.join(row["overrides"]) for row in rows if row["overrides"])
     return table + "".join(f"\nChanged from the preset:\n\n    {text}\n" for text in changes)
 

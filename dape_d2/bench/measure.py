@@ -1,0 +1,103 @@
+"""Side-by-side timing. Each system has its own process, so that peak memory is its own too."""
+
+import importlib
+import importlib.util
+import multiprocessing
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import ExitStack
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+from ..errors import DapeError
+from ..precision import resolve_precision
+from ..progress import track
+from .workload import Job, Workload
+
+# Each system is a module of this package, with a function for each task.
+OURS, PEER = "dape", "transformers"
+TASKS = ("inference", "training", "attention")
+
+
+class Subject(NamedTuple):
+    task: str
+    system: str
+    precision: str
+
+
+def benchmark(workload: Workload, tasks: Sequence[str], repeats: int) -> list[dict[str, Any]]:
+    """One row for each task, system and precision, with its ratios to the peer in fp32."""
+    if unknown := [task for task in tasks if task not in TASKS]:
+        raise DapeError(f"There is no task {unknown[0]!r}; choose from {', '.join(TASKS)}.")
+    if importlib.util.find_spec(PEER) is None:
+        raise DapeError('The peer is not installed. In the checkout, run `pip install ".[bench]"`.')
+    precisions = list(dict.fromkeys(["fp32", resolve_precision("auto", workload.device)]))
+    rows = []
+    for task in tasks:
+        chosen = ["fp32"] if task == "attention" else precisions
+        subjects = [Subject(task, system, p) for system in (PEER, OURS) for p in chosen]
+        rows += summarise(_interleave(workload, subjects, repeats))
+    return rows
+
+
+def summarise(runs: dict[Subject, list[tuple[float, int]]]) -> list[dict[str, Any]]:
+    """Median time and peak memory from (seconds, bytes) pairs; ratios are to the first subject."""
+    seconds = {subject: statistics.median(s for s, _ in pairs) for subject, pairs in runs.items()}
+    peaks = {subject: max(peak for _, peak in pairs) for subject, pairs in runs.items()}
+    baseline = next(iter(runs))
+    return [
+        subject._asdict()
+        | {
+            "seconds": seconds[subject],
+            "speedup": seconds[baseline] / seconds[subject],
+            "peak_gib": peaks[subject] / 2**30,
+            "memory_ratio": peaks[subject] / peaks[baseline],
+        }
+        for subject in runs
+    ]
+
+
+def _interleave(
+    workload: Workload, subjects: Iterable[Subject], repeats: int
+) -> dict[Subject, list[tuple[float, int]]]:
+    context = multiprocessing.get_context("spawn")
+    with ExitStack() as stack:
+        pools = {s: stack.enter_context(ProcessPoolExecutor(1, context)) for s in subjects}
+        runs: dict[Subject, list[tuple[float, int]]] = {subject: [] for subject in pools}
+        for subject in track(list(pools) * (1 + repeats), "Timing"):
+            try:
+                runs[subject].append(pools[subject].submit(_run_once, workload, subject).result())
+            except (BrokenProcessPool, torch.OutOfMemoryError) as error:
+                raise DapeError(
+                    f"{' '.join(subject)} died, probably for want of memory. Try a smaller --size."
+                ) from error
+    # The first round compiles kernels and warms caches.
+    return {subject: pairs[1:] for subject, pairs in runs.items()}
+
+
+@cache
+def _job(workload: Workload, subject: Subject) -> Job:
+    torch.manual_seed(0)
+    module = importlib.import_module(f".{subject.system}", __package__)
+    return getattr(module, subject.task)(workload, subject.precision)
+
+
+def _run_once(workload: Workload, subject: Subject) -> tuple[float, int]:
+    """In the subject's process: seconds taken, and peak bytes so far (on a GPU, of its memory)."""
+    job, on_gpu = _job(workload, subject), workload.device != "cpu"
+    start = time.perf_counter()
+    job()
+    if on_gpu:
+        torch.cuda.synchronize(workload.device)
+    seconds = time.perf_counter() - start
+    if on_gpu:
+        return seconds, torch.cuda.max_memory_allocated(workload.device)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
