@@ -4,6 +4,7 @@ import colorsys
 from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
 from detectron2.utils.visualizer import Visualizer
 
 from .data.dataset import Dataset
@@ -27,7 +28,10 @@ def draw_detections(
     for index in images:
         record = dataset.records[index]
         image = read_image(record)
-        shown = (detections.images == index) & (detections.scores >= min_score)
+        shown = np.flatnonzero((detections.images == index) & (detections.scores >= min_score))
+        # One box can score for several classes; a weaker label must not cover the best one.
+        shown = shown[np.argsort(-detections.scores[shown])]
+        shown = shown[np.unique(detections.boxes[shown], axis=0, return_index=True)[1]]
         classes, scores = detections.classes[shown], detections.scores[shown]
         scale = max(1.0, MIN_PICTURE_SIDE / max(image.shape))
         picture = Visualizer(image, scale=scale).overlay_instances(

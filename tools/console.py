@@ -8,16 +8,14 @@ import warnings
 from collections.abc import Iterator
 
 LOGGERS = ("dape_d2", "fewshot", "detectron2.utils.events")
-# One logs a harmless telemetry traceback; the other, a traceback for errors that we report anyway.
-SILENCED = ("iopath", "detectron2.engine.train_loop")
 
 
 def log_to_stderr() -> None:
     logging.basicConfig(format="[%(asctime)s] %(message)s", datefmt="%H:%M:%S")
     for name in LOGGERS:
         logging.getLogger(name).setLevel(logging.INFO)
-    for name in SILENCED:
-        logging.getLogger(name).setLevel(logging.CRITICAL)
+    # It would log a traceback for errors that `command` reports.
+    logging.getLogger("detectron2.engine.train_loop").setLevel(logging.CRITICAL)
     warnings.filterwarnings("ignore", message="pkg_resources is deprecated")
 
 
