@@ -22,7 +22,7 @@ from ..data.dataset import Dataset, Record
 from ..data.loader import train_batches
 from ..errors import DapeError
 from ..losses import count_objects
-from ..weights import load_weights, save_model
+from ..weights import load_weights, save_model, weights_file
 from .checkpoint import AtomicCheckpointer
 from .solver import OptimizerState, build_optimizer, learning_rate
 
@@ -76,14 +76,18 @@ class Trainer(TrainerBase):
 
     def _initialise(self, resume: bool) -> int:
         """Load the weights to start from, and return the first iteration."""
-        started = self.checkpointer.has_checkpoint()
-        if not resume and (started or (self.output_dir / MODEL_FOLDER).exists()):
-            raise DapeError(
-                f"{self.output_dir} already holds a run. "
-                "Continue it with --resume, or set another OUTPUT_DIR."
-            )
-        if started:
+        if self.checkpointer.has_checkpoint():
+            if not resume:
+                raise DapeError(
+                    f"{self.output_dir} already holds a run. "
+                    "Continue it with --resume, or set another OUTPUT_DIR."
+                )
             return self.checkpointer.resume()
+        if weights_file(self.output_dir / MODEL_FOLDER).exists():
+            raise DapeError(
+                f"{self.output_dir} holds a finished model and no checkpoint to resume from. "
+                "Set another OUTPUT_DIR, or delete this one."
+            )
         if self.cfg.MODEL.WEIGHTS:
             load_weights(self.model, Path(self.cfg.MODEL.WEIGHTS), for_training=True)
         return 0

@@ -67,6 +67,14 @@ def test_a_finished_run_is_never_overwritten(shapes, tmp_path):
     assert stored(tmp_path) == before
 
 
+@pytest.mark.parametrize("resume", [False, True])
+def test_a_model_without_its_checkpoints_is_never_trained_over(shapes, tmp_path, resume):
+    Trainer(short_run(tmp_path), shapes).train()
+    (tmp_path / "last_checkpoint").unlink()
+    with pytest.raises(DapeError, match="no checkpoint to resume"):
+        Trainer(short_run(tmp_path), shapes, resume=resume)
+
+
 def test_accumulation_gives_the_gradient_of_the_whole_batch(shapes, tmp_path):
     gradients = []
     for steps in (1, 4):
