@@ -23,6 +23,12 @@ def autocast(precision: str, device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, DTYPES[precision])
 
 
+def narrow(x: Tensor) -> Tensor:
+    """`x` in the enclosing autocast's type, cast once for all the layers that read it."""
+    kind = x.device.type
+    return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
+
+
 def widen(x: Tensor) -> Tensor:
     """16-bit floats become float32; float32 and float64 pass through."""
     return x.to(torch.promote_types(x.dtype, torch.float32))

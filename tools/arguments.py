@@ -1,6 +1,7 @@
 """Parsing of SPLIT, SHOTS, --seeds and --size."""
 
 import re
+from pathlib import Path
 
 from typer import BadParameter
 
@@ -49,3 +50,11 @@ def parse_sweep(words: list[str]) -> tuple[list[int], list[int], list[str]]:
 
 def _numbers(text: str) -> list[int]:
     return list(dict.fromkeys(int(number) for number in re.findall(r"\d+", text)))
+
+
+def check_picture(path: Path) -> Path:
+    if path.suffix not in (".png", ".svg", ".pdf"):
+        raise BadParameter(f"{path} must end in .png, .svg or .pdf.")
+    if path.exists():
+        raise BadParameter(f"{path} exists. Remove it or choose another name.")
+    return path

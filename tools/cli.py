@@ -8,7 +8,14 @@ from typing import Annotated
 import typer
 from typer import Argument, BadParameter, Option
 
-from .arguments import parse_seeds, parse_shots, parse_size, parse_splits, parse_sweep
+from .arguments import (
+    check_picture,
+    parse_seeds,
+    parse_shots,
+    parse_size,
+    parse_splits,
+    parse_sweep,
+)
 from .console import command
 
 app = typer.Typer(
@@ -20,8 +27,11 @@ app = typer.Typer(
 )
 data = typer.Typer(help="Get data sets.", no_args_is_help=True)
 app.add_typer(data, name="data")
+plot = typer.Typer(help="Draw figures.", no_args_is_help=True)
+app.add_typer(plot, name="plot")
 
 BenchmarkName = Annotated[str, Argument(help="voc, voc07, voc07-dev or demo.")]
+Picture = Annotated[Path, Option(help="A new .png, .svg or .pdf file.", callback=check_picture)]
 logger = logging.getLogger("fewshot")
 
 
@@ -138,6 +148,18 @@ def bench(
         rows = benchmark(workload, tasks.split(","), repeats)
         cells = [[v if isinstance(v, str) else f"{v:.3g}" for v in row.values()] for row in rows]
         print(json.dumps(rows, indent=1) if as_json else markdown_table([*rows[0]], cells).rstrip())
+
+
+@plot.command()
+def memory(out: Picture) -> None:
+    """Memory kept for backward by LRPE and by the full relation encoding, 300 to 3,000 queries."""
+    with command():
+        from dape_d2.bench.stored_memory import QUERIES, plot_stored_memory
+        from dape_d2.markdown import markdown_table
+
+        curves = plot_stored_memory(out)
+        cells = [[name, *(f"{size:.1f}" for size in sizes)] for name, sizes in curves.items()]
+        print(markdown_table(["MiB at queries", *map(str, QUERIES)], cells).rstrip())
 
 
 @data.command()

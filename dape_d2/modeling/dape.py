@@ -208,7 +208,7 @@ class DAPE(nn.Module):
             [(x.shape[2], x.shape[3]) for x in levels], sizes, canvas, like=self.pixel_mean
         )
         tokens = torch.cat([x.permute(0, 2, 3, 1).flatten(1, 2) for x in levels], dim=1)
-        memory = self.encoder(tokens.to(self.pixel_mean.dtype), pyramid)
+        memory = self.encoder(tokens, pyramid)
         class_map = self.pooled_classifier(maps[0]) if self.pooled_classifier else None
         return Encoded(memory, pyramid, class_map)
 

@@ -1,20 +1,18 @@
 """The one-to-one decoder with iterative box refinement."""
 
-from collections.abc import Callable
-from functools import partial
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.utils.checkpoint import checkpoint
 
 from ..structures import Predictions
+from .chunking import recomputed
 from .denoising import PUBLIC
 from .encoder import DeformableLayer, LayerShape
 from .layers import (
     MLP,
     BoxHead,
     ClassHead,
+    LayerNorm,
     attention,
     inverse_sigmoid,
     sine_embedding,
@@ -44,7 +42,7 @@ class SelfAttention(nn.Module):
         self.query_key = xavier_linear(dim, 2 * dim)
         self.value = xavier_linear(dim, dim)
         self.output = xavier_linear(dim, dim)
-        self.norm = nn.LayerNorm(dim)
+        self.norm = LayerNorm(dim)
 
     def forward(
         self, x: Tensor, position: Tensor, bias: AttentionBias, groups: Tensor | None
@@ -61,12 +59,11 @@ class SelfAttention(nn.Module):
             # Fused kernels want the values just as wide.
             query, key = (torch.cat(pair, dim=-1) for pair in zip((query, key), bias.factors))
             value = F.pad(value, (0, query.shape[-1] - head_dim))
-        attend: Callable[..., Tensor] = _biased_attention
-        if bias.dense is None and torch.is_grad_enabled():
-            # Recomputed in the backward pass, so that stored memory stays linear in N.
-            attend = partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=False)
-        mixed = attend(query, key, value, bias, groups)[..., :head_dim]
-        return self.norm(x + self.output(mixed.transpose(1, 2).flatten(2)))
+        inputs = (query, key, value, bias, groups)
+        # Recomputed in the backward pass, so that stored memory stays linear in N.
+        linear = bias.dense is None
+        mixed = recomputed(_biased_attention, *inputs) if linear else _biased_attention(*inputs)
+        return self.norm(x + self.output(mixed[..., :head_dim].transpose(1, 2).flatten(2)))
 
 
 class DecoderLayer(nn.Module):
@@ -94,7 +91,7 @@ class Decoder(nn.Module):
         self.position_mlp = MLP(2 * dim, dim, dim)
         self.position_scale = MLP(dim, dim, dim)
         self.position_encoder = position_encoder
-        self.norm = nn.LayerNorm(dim)
+        self.norm = LayerNorm(dim)
 
     def forward(
         self,

@@ -42,13 +42,13 @@ class DeformableAttention(nn.Module):
             memory: (B, S, C).
 
         Returns:
-            (B, N, C).
+            (B, N, C). The caller applies `output_proj`, along with its other row-wise work.
         """
         num_heads, _, num_points = self.layout
         value = pyramid.zero_padding(self.value_proj(memory)).unflatten(2, (num_heads, -1))
-        weights = widen(self.attention_weights(queries)).unflatten(2, (num_heads, -1)).softmax(-1)
+        weights = _softmax(widen(self.attention_weights(queries)).unflatten(2, (num_heads, -1)))
         if references.shape[-1] == 2:
-            unit = 1 / references.new_tensor(pyramid.shapes).flip(-1)[None, None]
+            unit = pyramid.pixel_sizes[None, None]
         else:
             unit = references[..., 2:] / (2 * num_points)
         # Broadcasting along whole (L, P, 2) rows is far faster than along an innermost axis of 2.
@@ -59,6 +59,12 @@ class DeformableAttention(nn.Module):
         offsets = widen(self.sampling_offsets(queries)).unflatten(2, (num_heads, -1))
         locations = torch.addcmul(centre, offsets, unit)
         shape = (*queries.shape[:2], *self.layout)
-        return self.output_proj(
-            deform_attn(value, pyramid.shapes, locations.view(*shape, 2), weights.view(shape))
-        )
+        return deform_attn(value, pyramid.shapes, locations.view(*shape, 2), weights.view(shape))
+
+
+def _softmax(logits: Tensor) -> Tensor:
+    # PyTorch's CPU kernel is eight times slower than this on rows shorter than a vector register.
+    if logits.is_cpu and logits.shape[-1] < 16:
+        powers = (logits - logits.detach().amax(-1, keepdim=True)).exp()
+        return powers / powers.sum(-1, keepdim=True)
+    return logits.softmax(-1)

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torchvision.ops import nms
 
 from ..structures import Predictions, cxcywh_to_xyxy
-from .layers import BoxHead, ClassHead, xavier_linear
+from .layers import BoxHead, ClassHead, LayerNorm, xavier_linear
 from .pyramid import Pyramid
 
 # NMS looks at this many of the best tokens for each proposal that it must deliver.
@@ -27,7 +27,7 @@ class FirstStage(nn.Module):
         self.anchor_size = anchor_size
         self.nms_thresh = nms_thresh
         self.projection = xavier_linear(dim, dim)
-        self.norm = nn.LayerNorm(dim)
+        self.norm = LayerNorm(dim)
         self.class_head = ClassHead(dim, num_classes)
         self.box_head = BoxHead(dim)
 
@@ -39,7 +39,7 @@ class FirstStage(nn.Module):
         sides = self.anchor_size * 2 ** pyramid.levels.to(pyramid.centres)
         anchors = torch.cat([pyramid.centres, sides[:, None].expand_as(pyramid.centres)], dim=-1)
         valid = ((anchors > 0.01) & (anchors < 0.99)).all(-1)
-        features = self.norm(self.projection(memory).to(memory.dtype))
+        features = self.norm(self.projection(memory))
         boxes = (self.box_head(features) + torch.logit(anchors, eps=0.01)).sigmoid()
         return Predictions(self.class_head(features), boxes, valid)
 

@@ -10,8 +10,6 @@ from torch.nn import functional as F
 from ..precision import autocast, widen
 
 SINE_TEMPERATURE = 10_000
-# Larger tensors leave the CPU's cache, and the allocator maps and zeroes fresh pages for each.
-MAX_CPU_ACTIVATIONS = 2**22
 
 
 def xavier_linear(in_dim: int, out_dim: int) -> nn.Linear:
@@ -27,19 +25,20 @@ class MLP(nn.Module):
     def __init__(self, *dims: int) -> None:
         super().__init__()
         self.layers = nn.ModuleList(xavier_linear(*pair) for pair in pairwise(dims))
-        self.widest = max(dims[1:])
 
     def forward(self, x: Tensor) -> Tensor:
-        rows = MAX_CPU_ACTIVATIONS // self.widest
-        if not x.is_cpu or x.shape[:-1].numel() <= rows:
-            return self._apply_layers(x)
-        chunks = [self._apply_layers(chunk) for chunk in x.flatten(0, -2).split(rows)]
-        return torch.cat(chunks).unflatten(0, x.shape[:-1])
-
-    def _apply_layers(self, x: Tensor) -> Tensor:
+        # With more axes a layer returns a view, and changing that in place costs three copies.
+        rows = x.flatten(0, -2)
         for index, layer in enumerate(self.layers):
-            x = layer(x.relu_() if index else x)
-        return x
+            rows = layer(rows.relu_() if index else rows)
+        return rows.unflatten(0, x.shape[:-1])
+
+
+class LayerNorm(nn.LayerNorm):
+    """Always in 32 bits: on a CPU, PyTorch would sum its parameters' gradients in 16."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(widen(x))
 
 
 class BoxHead(MLP):

@@ -15,6 +15,7 @@ from .pyramid import Pyramid
 
 # The pooling window's standard deviation, as a fraction of the box's side: corners are background.
 WINDOW_SIGMA = 0.25
+PIECE_SIZE = 2**18
 
 
 class PooledClassifier(nn.Linear):
@@ -24,9 +25,8 @@ class PooledClassifier(nn.Linear):
 
     def forward(self, features: Tensor) -> Tensor:
         """(B, C, H, W) features -> (B, H, W, K) logits. Being linear, it commutes with pooling."""
-        with autocast("fp32", features.device):
-            tokens = widen(features).permute(0, 2, 3, 1)
-            return super().forward(F.layer_norm(tokens, tokens.shape[-1:]))
+        tokens = features.permute(0, 2, 3, 1)
+        return widen(super().forward(F.layer_norm(tokens, tokens.shape[-1:])))
 
 
 def add_pooled_logits(predictions: Predictions, class_map: Tensor, pyramid: Pyramid) -> Predictions:
@@ -35,13 +35,19 @@ def add_pooled_logits(predictions: Predictions, class_map: Tensor, pyramid: Pyra
     `class_map` is (B, H, W, K), on the grid of the pyramid's first level.
     """
     boxes = predictions.boxes.detach()
-    height, width = class_map.shape[1:3]
+    height, width, classes = class_map.shape[1:]
     valid_x, valid_y = pyramid.valid_ratios[:, 0].unbind(-1)
     across = _window(boxes[..., 0], boxes[..., 2], width, valid_x)
     down = _window(boxes[..., 1], boxes[..., 3], height, valid_y)
+    # In pieces that stay in the cache; the first stage has a box for every token.
+    count = max(1, PIECE_SIZE * boxes.shape[-2] // (across.numel() * classes))
+    step = count if boxes.is_cpu else boxes.shape[-2]
     with autocast("fp32", boxes.device):
-        rows = (down @ class_map.flatten(2)).unflatten(-1, (width, -1))  # (..., B, N, W, K)
-    pooled = (rows * across[..., None]).sum(-2)
+        pieces = [
+            x[..., None, :] @ (y @ class_map.flatten(2)).unflatten(-1, (width, classes))
+            for x, y in zip(across.split(step, -2), down.split(step, -2))
+        ]
+    pooled = torch.cat(pieces, dim=-3).squeeze(-2)
     return predictions._replace(logits=predictions.logits + pooled)
 
 
@@ -52,5 +58,5 @@ def _window(centres: Tensor, sides: Tensor, size: int, valid_ratios: Tensor) -> 
     # No narrower than a quarter of a cell, so that tiny boxes interpolate between neighbours.
     sigma = WINDOW_SIGMA * torch.maximum(sides[..., None], 1 / cells)
     # Clamped, since weights that underflow to denormal numbers are very slow on a CPU.
-    exponents = (-0.5 * ((positions - centres[..., None]) / sigma) ** 2).clamp(min=-30)
+    exponents = (-0.5 * ((positions - centres[..., None]) / sigma) ** 2).clamp(min=-16)
     return exponents.masked_fill(positions > 1, -torch.inf).softmax(-1)

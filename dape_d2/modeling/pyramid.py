@@ -21,6 +21,7 @@ class Pyramid:
         centres: (B, S, 2) normalised (x, y) of each token's centre.
         padding: (B, S) true for tokens beyond the image, or None if there are none.
         valid_ratios: (B, L, 2) the share of each level's (width, height) that the image covers.
+        pixel_sizes: (L, 2) one token's (width, height), as a share of its padded level.
     """
 
     shapes: list[tuple[int, int]]
@@ -28,6 +29,7 @@ class Pyramid:
     centres: Tensor
     padding: Tensor | None
     valid_ratios: Tensor
+    pixel_sizes: Tensor
 
     @classmethod
     def of(
@@ -54,6 +56,7 @@ class Pyramid:
             centres=(cells.to(like) + 0.5) / valid[:, levels],
             padding=padding.to(like.device) if padding.any() else None,
             valid_ratios=valid / level_sizes.to(like),
+            pixel_sizes=1 / level_sizes.to(like),
         )
 
     def to_levels(self, coordinates: Tensor) -> Tensor:
@@ -63,7 +66,8 @@ class Pyramid:
 
     def zero_padding(self, tokens: Tensor) -> Tensor:
         """Zero the padded ones of (B, S, C) tokens."""
-        return tokens if self.padding is None else tokens.masked_fill(self.padding[..., None], 0)
+        # A product is several times faster than masked_fill, whose CPU kernel is not vectorised.
+        return tokens if self.padding is None else tokens * (~self.padding[..., None]).to(tokens)
 
     def unflatten(self, tokens: Tensor) -> list[Tensor]:
         """(B, S, C) tokens -> one (B, C, H, W) map a level."""

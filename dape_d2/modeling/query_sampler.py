@@ -2,8 +2,9 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
+from ..ops import deform_attn
+from ..precision import widen
 from .layers import xavier_linear
 from .pyramid import Pyramid
 
@@ -35,13 +36,14 @@ class ShiftedQuerySampler(LearnedQueries):
         self.embedding_projection = xavier_linear(dim, dim)
 
     def forward(self, memory: Tensor, pyramid: Pyramid, proposals: Tensor) -> Tensor:
-        grids = 2 * pyramid.to_levels(proposals[..., :2]) - 1  # (B, N, L, 2)
-        samples = [
-            F.grid_sample(level, grid, align_corners=False)  # (B, C, N, 1)
-            for level, grid in zip(
-                pyramid.unflatten(pyramid.zero_padding(memory)), grids.split(1, 2)
-            )
-        ]
-        content = self.level_projection(torch.cat(samples, dim=1)[..., 0].transpose(1, 2))
+        centres = pyramid.to_levels(proposals[..., :2])  # (B, N, L, 2)
+        batch, count, levels = centres.shape[:3]
+        # As deformable attention: one query for each proposal and level, weighing that level alone.
+        layout = (batch, count * levels, 1, levels, 1)
+        locations = centres.repeat_interleave(levels, dim=1).view(*layout, 2)
+        weights = torch.eye(levels, device=memory.device).repeat(batch * count, 1).view(layout)
+        value = pyramid.zero_padding(memory)[:, :, None]
+        samples = deform_attn(value, pyramid.shapes, locations, weights)
+        content = self.level_projection(samples.reshape(batch, count, -1))
         embedding = self.embedding_projection(super().forward(memory, pyramid, proposals))
-        return (content + embedding).to(memory.dtype)
+        return widen(content) + embedding

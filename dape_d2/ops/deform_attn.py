@@ -35,12 +35,11 @@ def deform_attn(
     Returns:
         (B, Q, M * D), in at least 32 bits.
     """
-    locations, weights = widen(locations), widen(weights)
+    exact = torch.promote_types(value.dtype, torch.float32)
+    locations, weights = locations.to(exact), weights.to(exact)
     if value.device.type not in KERNELS or (value.is_cuda and value.dtype == torch.float64):
         with autocast("fp32", value.device):
             return deform_attn_reference(widen(value), shapes, locations, weights)
-    # Numba has no 16-bit floats.
-    value = widen(value) if value.is_cpu else value
     return _fused(value, [side for shape in shapes for side in shape], locations, weights)
 
 

@@ -5,7 +5,6 @@ number of threads.
 """
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .levels import level_table
+from .simd import add_scaled, dot, load, store, zeros
 
 # PyTorch's OpenMP threads spin between ops; a second thread pool would fight them for the cores.
 numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]  # type: ignore[attr-defined]
@@ -33,8 +33,9 @@ def _neighbours(coordinate: Any, size: Any) -> tuple[Any, Any, Any, Any, Any, An
     zero, one, length = np.float32(0), np.float32(1), np.float32(size)
     position = coordinate * length - np.float32(0.5)
     # Far-off and NaN positions go to a pixel outside the map.
-    low = math.floor(position) if -2 < position < size else -2
-    fraction = position - np.float32(low)
+    position = position if -2 < position < length else np.float32(-2)
+    floor = np.floor(position)
+    low, fraction = int(floor), position - floor
     low_inside = one if low >= 0 else zero
     high_inside = one if -1 <= low < size - 1 else zero
     return (
@@ -49,28 +50,29 @@ def _neighbours(coordinate: Any, size: Any) -> tuple[Any, Any, Any, Any, Any, An
 
 @functools.cache
 def _kernels(dim: int) -> tuple[Callable[..., None], Callable[..., None]]:
-    """Kernels for heads of `dim` channels; a constant trip count lets LLVM unroll and vectorise."""
+    """Kernels for heads of `dim` channels, each of which is one vector."""
     jit = numba.njit(parallel=True, fastmath=FAST_MATH, cache=True, error_model="numpy")
 
     def forward(value: Any, levels: Any, locations: Any, weights: Any, out: Any) -> None:
         batch, queries, heads, num_levels, points = weights.shape
-        for job in numba.prange(batch * heads * queries):
-            image_head, q = divmod(np.int64(job), queries)
-            b, m = divmod(image_head, heads)
-            for level in range(num_levels):
-                height, width, start = levels[level, 0], levels[level, 1], levels[level, 2]
-                for p in range(points):
-                    x0, x1, left, right, _, _ = _neighbours(locations[b, q, m, level, p, 0], width)
-                    y0, y1, top, bottom, _, _ = _neighbours(locations[b, q, m, level, p, 1], height)
-                    top *= weights[b, q, m, level, p]
-                    bottom *= weights[b, q, m, level, p]
-                    row0, row1 = start + y0 * width, start + y1 * width
-                    for d in range(dim):
-                        out[b, q, m, d] += top * (
-                            left * value[b, row0 + x0, m, d] + right * value[b, row0 + x1, m, d]
-                        ) + bottom * (
-                            left * value[b, row1 + x0, m, d] + right * value[b, row1 + x1, m, d]
-                        )
+        step = heads * dim
+        for job in numba.prange(batch * queries):
+            b, q = divmod(np.int64(job), queries)
+            for m in range(heads):
+                total = zeros(out, dim)
+                for level in range(num_levels):
+                    height, width = levels[level, 0], levels[level, 1]
+                    start = (b * value.shape[1] + levels[level, 2]) * step + m * dim
+                    for p in range(points):
+                        x = _neighbours(locations[b, q, m, level, p, 0], width)
+                        y = _neighbours(locations[b, q, m, level, p, 1], height)
+                        sample = zeros(out, dim)
+                        for row, y_weight in ((y[0], y[2]), (y[1], y[3])):
+                            for col, x_weight in ((x[0], x[2]), (x[1], x[3])):
+                                pixel = load(value, start + (row * width + col) * step, dim)
+                                sample = add_scaled(sample, y_weight * x_weight, pixel)
+                        total = add_scaled(total, weights[b, q, m, level, p], sample)
+                store(out, (b * queries + q) * step + m * dim, total)
 
     def backward(
         grad: Any,
@@ -83,73 +85,66 @@ def _kernels(dim: int) -> tuple[Callable[..., None], Callable[..., None]]:
         grad_weights: Any,
     ) -> None:
         batch, queries, heads, num_levels, points = weights.shape
+        tokens, step = value.shape[1], heads * dim
         # A thread owns one head of one image, so the scattered sums need no atomics.
         for job in numba.prange(batch * heads):
             b, m = divmod(np.int64(job), heads)
             for q in range(queries):
+                upstream = load(grad, (b * queries + q) * step + m * dim, dim)
                 for level in range(num_levels):
-                    height, width, start = levels[level, 0], levels[level, 1], levels[level, 2]
+                    height, width, first = levels[level, 0], levels[level, 1], levels[level, 2]
                     for p in range(points):
                         x = _neighbours(locations[b, q, m, level, p, 0], width)
                         y = _neighbours(locations[b, q, m, level, p, 1], height)
                         weight = weights[b, q, m, level, p]
-                        by_weight = by_x = by_y = value.dtype.type(0)
+                        sample = by_x = by_y = zeros(grad_value, dim)
                         for row, y_weight, y_slope in ((y[0], y[2], y[4]), (y[1], y[3], y[5])):
                             for col, x_weight, x_slope in ((x[0], x[2], x[4]), (x[1], x[3], x[5])):
-                                token = start + row * width + col
-                                share = weight * x_weight * y_weight
-                                dot = value.dtype.type(0)
-                                for d in range(dim):
-                                    dot += grad[b, q, m, d] * value[b, token, m, d]
-                                    grad_value[b, token, m, d] += share * grad[b, q, m, d]
-                                by_weight += dot * x_weight * y_weight
-                                by_x += dot * x_slope * y_weight
-                                by_y += dot * x_weight * y_slope
-                        grad_weights[b, q, m, level, p] = by_weight
-                        grad_locations[b, q, m, level, p, 0] = weight * by_x
-                        grad_locations[b, q, m, level, p, 1] = weight * by_y
+                                token, share = first + row * width + col, y_weight * x_weight
+                                pixel = load(value, (b * tokens + token) * step + m * dim, dim)
+                                sample = add_scaled(sample, share, pixel)
+                                by_x = add_scaled(by_x, y_weight * x_slope, pixel)
+                                by_y = add_scaled(by_y, y_slope * x_weight, pixel)
+                                at = ((b * heads + m) * tokens + token) * dim
+                                so_far = load(grad_value, at, dim)
+                                store(grad_value, at, add_scaled(so_far, weight * share, upstream))
+                        grad_weights[b, q, m, level, p] = dot(upstream, sample)
+                        grad_locations[b, q, m, level, p, 0] = weight * dot(upstream, by_x)
+                        grad_locations[b, q, m, level, p, 1] = weight * dot(upstream, by_y)
 
     return jit(forward), jit(backward)
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    tensor = tensor.detach().contiguous()
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.uint16).numpy()
+    return (tensor.float() if tensor.dtype == torch.float16 else tensor).numpy()
 
 
 def _run(kernel: Callable[..., None], *tensors: Tensor) -> None:
     threads = torch.get_num_threads()
     numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
-    kernel(*(tensor.detach().contiguous().numpy() for tensor in tensors))
+    kernel(*map(_array, tensors))
     # Numba's start-up resets the thread count of the OpenMP runtime that it shares with PyTorch.
     if torch.get_num_threads() != threads:
         torch.set_num_threads(threads)
 
 
 def forward(value: Tensor, sides: Sequence[int], locations: Tensor, weights: Tensor) -> Tensor:
-    out = value.new_zeros(*weights.shape[:3], value.shape[3])
-    _run(
-        _kernels(value.shape[3])[0],
-        value,
-        level_table(tuple(sides), value.device),
-        locations,
-        weights,
-        out,
-    )
-    return out.flatten(2)
+    heads, dim = value.shape[2:]
+    out = weights.new_empty(*weights.shape[:2], heads * dim)
+    _run(_kernels(dim)[0], value, level_table(tuple(sides), value.device), locations, weights, out)
+    return out
 
 
 def backward(
     grad: Tensor, value: Tensor, sides: Sequence[int], locations: Tensor, weights: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    grads = (
-        value.new_zeros(value.shape),
-        locations.new_empty(locations.shape),
-        weights.new_empty(weights.shape),
-    )
-    grad = grad.unflatten(2, value.shape[2:])
-    _run(
-        _kernels(value.shape[3])[1],
-        grad,
-        value,
-        level_table(tuple(sides), value.device),
-        locations,
-        weights,
-        *grads,
-    )
-    return grads
+    batch, tokens, heads, dim = value.shape
+    # Head by head, so that the sums of one thread lie together in its cache.
+    sums = weights.new_zeros(batch, heads, tokens, dim)
+    grads = (locations.new_empty(locations.shape), weights.new_empty(weights.shape))
+    levels = level_table(tuple(sides), value.device)
+    _run(_kernels(dim)[1], grad, value, levels, locations, weights, sums, *grads)
+    return value.new_empty(value.shape).copy_(sums.transpose(1, 2)), *grads

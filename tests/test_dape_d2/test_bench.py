@@ -1,12 +1,14 @@
 import json
 
 import pytest
+from PIL import Image
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.testing import assert_close
 from typer.testing import CliRunner
 
 from dape_d2.bench import dape
 from dape_d2.bench.measure import Subject, summarise
+from dape_d2.bench.stored_memory import plot_stored_memory
 from dape_d2.bench.workload import Workload
 from dape_tools.cli import app
 
@@ -47,3 +49,10 @@ def test_command_reports_both_systems():
         ("transformers", "attention"),
         ("dape", "attention"),
     ]
+
+
+def test_stored_memory_is_linear_for_lrpe_and_quadratic_for_the_full_encoding(tmp_path):
+    full, low_rank = plot_stored_memory(tmp_path / "memory.png", [150, 450]).values()
+    assert 2.5 < low_rank[1] / low_rank[0] < 3.01
+    assert full[1] / full[0] > 7
+    assert Image.open(tmp_path / "memory.png").format == "PNG"

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from dape_d2 import DapeError, load_config
 from dape_d2.config import packaged_configs
-from dape_d2.modeling import deformable_attention
+from dape_d2.modeling import deformable_attention, query_sampler
 from dape_d2.ops import deform_attn_reference
 from fewshot.config import fewshot_defaults
 
@@ -83,8 +83,9 @@ def test_model_runs_on_the_fused_kernel_and_agrees_with_the_reference(monkeypatc
     model, batch = random_model(config()).double(), [image_input(64, 96), image_input(90, 70)]
     with torch.profiler.profile(acc_events=True) as profile:
         fused = model.predict(batch)
-    assert [event.name for event in profile.events()].count("dape::deform_attn") == 3
-    monkeypatch.setattr(deformable_attention, "deform_attn", deform_attn_reference)
+    assert [event.name for event in profile.events()].count("dape::deform_attn") == 4
+    for module in (deformable_attention, query_sampler):
+        monkeypatch.setattr(module, "deform_attn", deform_attn_reference)
     assert_close(model.predict(batch), fused)
 
 

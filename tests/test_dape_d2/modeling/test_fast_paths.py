@@ -3,12 +3,15 @@ import copy
 import pytest
 import timm
 import torch
+from builders import SMALL_VIT, config, image_input, random_model
 from timm.layers import freeze_batch_norm_2d
 from torch.testing import assert_close
 from torchvision.ops import FrozenBatchNorm2d
 
-from dape_d2.modeling import layers
+from dape_d2.modeling import chunking, pooled_classifier
+from dape_d2.modeling.deformable_attention import _softmax
 from dape_d2.modeling.folded_norm import fold_frozen_norms
+from dape_d2.modeling.layers import LayerNorm
 
 
 def value_and_gradients(module, x):
@@ -28,10 +31,33 @@ def test_folded_norms_equal_plain_ones(name):
     assert_close(value_and_gradients(folded, x), value_and_gradients(plain, x))
 
 
-def test_chunked_mlp_equals_the_whole_one(monkeypatch):
-    mlp, x = layers.MLP(4, 10, 3).double(), torch.randn(2, 7, 4, dtype=torch.float64)
-    expected, rows = value_and_gradients(mlp, x), []
-    monkeypatch.setattr(layers, "MAX_CPU_ACTIVATIONS", 50)
-    mlp.layers[0].register_forward_pre_hook(lambda _, args: rows.append(len(args[0])))
-    assert_close(value_and_gradients(mlp, x), expected)
-    assert rows == [5, 5, 4]
+def test_chunked_and_recomputed_model_equals_the_whole_one(monkeypatch):
+    cfg = config(*SMALL_VIT, name="lite.yaml")
+    model, batch = random_model(cfg).double().train(), [image_input(64, 96), image_input(80, 48)]
+
+    def losses_and_gradients():
+        torch.manual_seed(0)
+        losses = model(batch)
+        return losses, torch.autograd.grad(sum(losses.values()), list(model.parameters()))
+
+    expected, rows = losses_and_gradients(), []
+    monkeypatch.setattr(chunking, "MAX_CPU_ACTIVATIONS", 7 * cfg.MODEL.DAPE.FFN_DIM)
+    monkeypatch.setattr(pooled_classifier, "PIECE_SIZE", 200)
+    ffn = model.encoder.layers[0].ffn
+    ffn.register_forward_pre_hook(lambda _, args: rows.append(len(args[0])))
+    assert_close(losses_and_gradients(), expected)
+    # 2 images of 30 + 9 + 4 tokens, in the forward pass and again in the backward one.
+    assert sorted(rows) == [2] * 2 + [7] * 24
+
+
+def test_layer_norm_sums_gradients_in_32_bits():
+    norm = LayerNorm(8)
+    norm(torch.randn(5000, 8).bfloat16()).sum().backward()
+    assert norm.bias.grad.tolist() == [5000] * 8
+
+
+@pytest.mark.parametrize("width", [1, 12, 16])
+def test_softmax_of_short_rows(width):
+    logits = (300 * torch.randn(5, width, dtype=torch.float64)).requires_grad_()
+    assert_close(_softmax(logits), logits.softmax(-1))
+    assert torch.autograd.gradcheck(_softmax, logits / 300)

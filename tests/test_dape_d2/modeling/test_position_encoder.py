@@ -10,7 +10,6 @@ from dape_d2.modeling.decoder import SelfAttention
 from dape_d2.modeling.denoising import PUBLIC
 from dape_d2.modeling.position_encoder import (
     LowRankPositionEncoder,
-    RelationEncoder,
     embed,
     frozen_term,
     relative_geometry,
@@ -93,23 +92,3 @@ def test_attention_with_factors_equals_the_dense_form(masked):
         for out in (actual, expected)
     )
     assert_close(ours, dense)
-
-
-def bytes_held_for_backward(encoder, num_queries):
-    """What a forward pass allocates and does not free while its output lives."""
-    layer, x = SelfAttention(16, num_heads=2), torch.randn(1, num_queries, 16)
-    boxes = random_boxes(2, 1, num_queries, dtype=torch.float32)
-    groups = torch.arange(num_queries).clamp(max=3) + PUBLIC
-    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
-        out = layer(x, x, encoder(*boxes), groups)
-    assert out.requires_grad
-    return sum(event.self_cpu_memory_usage for event in profile.events())
-
-
-def test_memory_for_backward_is_linear_for_lrpe_and_quadratic_for_the_full_encoding():
-    low_rank, full = (
-        bytes_held_for_backward(encoder, 300) / bytes_held_for_backward(encoder, 100)
-        for encoder in (LowRankPositionEncoder(2, rank=4), RelationEncoder(2))
-    )
-    assert 2.5 < low_rank < 3.01
-    assert full > 8

@@ -35,13 +35,17 @@ def test_kernel_matches_reference_in_value_and_gradient(shapes, batch, queries, 
     assert_close(value_and_gradients(deform_attn, shapes, inputs), expected)
 
 
-def test_float32_kernel_is_close_to_float64_reference():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_kernel_is_close_to_float64_reference(dtype):
     shapes = [(20, 30), (10, 15)]
     inputs = make_inputs(shapes, queries=200, dtype=torch.float32)
+    inputs[0] = inputs[0].detach().to(dtype).requires_grad_()
     exact = [x.detach().double().requires_grad_() for x in inputs]
     expected = value_and_gradients(deform_attn_reference, shapes, exact)
     actual = value_and_gradients(deform_attn, shapes, inputs)
-    assert_close(actual, expected, check_dtype=False, rtol=1e-3, atol=1e-3)
+    assert actual[1].dtype == dtype
+    for a, b in zip(actual, expected):
+        assert_close(a.double(), b, rtol=max(1e-3, torch.finfo(a.dtype).eps), atol=1e-3)
 
 
 @pytest.mark.parametrize("function", [deform_attn, deform_attn_reference])
