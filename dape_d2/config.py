@@ -32,6 +32,8 @@ def add_dape_config(cfg: CfgNode) -> None:
     # Stages of a hierarchical backbone, or blocks of a frozen ViT; negative counts from the end.
     timm.OUT_INDICES = [-3, -2, -1]
     timm.FREEZE_NORM = True
+    # For weights that descend from MSRA's ResNets, such as TFA's checkpoints.
+    timm.STRIDE_IN_1X1 = False
     # Further arguments of timm.create_model.
     timm.KWARGS = CfgNode(new_allowed=True)
 
@@ -61,6 +63,16 @@ def add_dape_config(cfg: CfgNode) -> None:
     # Not in the paper: class-agnostic heads plus a linear probe on the backbone's finest map.
     dape.POOLED_CLASSIFIER = False
 
+    masks = cfg.MODEL.MASK_DAPE = CfgNode()
+    masks.DIM = 256
+    # Points a mask, in the losses and in matching.
+    masks.NUM_POINTS = 12544
+    # Not in the paper: if positive, masks are learned and predicted only within their box,
+    # enlarged by this factor, and play no part in matching.
+    masks.BOX_SCALE = 0.0
+
+    # adamw or sgd.
+    cfg.SOLVER.OPTIMIZER = "adamw"
     # [text, factor] pairs: a parameter whose name holds the text gets that multiple of BASE_LR.
     # The first match counts, and 0 freezes.
     cfg.SOLVER.LR_FACTORS = [["backbone", 0.1], ["sampling_offsets", 0.1]]
@@ -69,6 +81,8 @@ def add_dape_config(cfg: CfgNode) -> None:
 
     # Short sides to resize to before the random crop.
     cfg.INPUT.CROP.MIN_SIZES = [400, 500, 600]
+    # The image folder of data sets named by a COCO file's path; by default, that file's folder.
+    cfg.DATASETS.IMAGES = ""
     # Disk space for a frozen backbone's features; 0 turns the cache off.
     cfg.DATALOADER.FEATURE_CACHE_GB = 20.0
     cfg.TEST.IMS_PER_BATCH = 1

@@ -5,7 +5,7 @@ by the unpadded image's size.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from detectron2.structures import Instances
@@ -25,29 +25,40 @@ def xyxy_to_cxcywh(boxes: Tensor) -> Tensor:
     return torch.cat([(first + second) / 2, second - first], dim=-1)
 
 
+def enlarge(boxes: Tensor, factor: float) -> Tensor:
+    """Scale cxcywh boxes about their centres."""
+    return torch.cat([boxes[..., :2], factor * boxes[..., 2:]], dim=-1)
+
+
 class Predictions(NamedTuple):
     """
     Attributes:
         logits: (..., B, N, K); a leading axis holds the layers of a decoder.
         boxes: (..., B, N, 4).
         valid: (B, N), false for predictions to ignore; None if all count.
+        features: (..., B, N, C), the vectors that the predictions were read from.
     """
 
     logits: Tensor
     boxes: Tensor
     valid: Tensor | None = None
+    features: Tensor | None = None
+
+    def _index(self, index: Any) -> "Predictions":
+        features = None if self.features is None else self.features[index]
+        return Predictions(self.logits[index], self.boxes[index], features=features)
+
+    def layer(self, index: int | slice) -> "Predictions":
+        return self._index(index)
 
     def gather(self, indices: Tensor) -> "Predictions":
         """Pick the (B, n) `indices` from a single layer."""
-        images = torch.arange(len(indices), device=indices.device)[:, None]
-        return Predictions(self.logits[images, indices], self.boxes[images, indices])
+        return self._index((torch.arange(len(indices), device=indices.device)[:, None], indices))
 
     def split(self, count: int) -> tuple["Predictions", "Predictions"]:
         """Each image's first `count` predictions, and the rest."""
-        return (
-            Predictions(self.logits[..., :count, :], self.boxes[..., :count, :]),
-            Predictions(self.logits[..., count:, :], self.boxes[..., count:, :]),
-        )
+        first, rest = slice(count), slice(count, None)
+        return self._index((..., first, slice(None))), self._index((..., rest, slice(None)))
 
 
 class Targets(NamedTuple):

@@ -16,6 +16,7 @@ CHOICES = {
     "INPUT.FORMAT": ["RGB"],
     "INPUT.RANDOM_FLIP": ["horizontal", "none"],
     "INPUT.CROP.TYPE": ["absolute_range"],
+    "SOLVER.OPTIMIZER": ["adamw", "sgd"],
     "SOLVER.LR_SCHEDULER_NAME": ["WarmupMultiStepLR", "WarmupCosineLR"],
     "SOLVER.CLIP_GRADIENTS.CLIP_TYPE": ["full_model"],
     "DATALOADER.SAMPLER_TRAIN": ["TrainingSampler"],
@@ -23,7 +24,8 @@ CHOICES = {
 POSITIVE = [
     *(f"MODEL.DAPE.{key}" for key in ("HIDDEN_DIM", "NUM_HEADS", "NUM_POINTS", "NUM_QUERIES")),
     *(f"MODEL.DAPE.{key}" for key in ("DECODER_LAYERS", "LRPE_RANK", "ANCHOR_SIZE")),
-    *(f"SOLVER.{key}" for key in ("MAX_ITER", "IMS_PER_BATCH", "ACCUMULATION_STEPS", "BASE_LR")),
+    *(f"SOLVER.{key}" for key in ("IMS_PER_BATCH", "ACCUMULATION_STEPS", "BASE_LR")),
+    "MODEL.MASK_DAPE.NUM_POINTS",
     "SOLVER.CHECKPOINT_PERIOD",
     "INPUT.MIN_SIZE_TEST",
     "TEST.IMS_PER_BATCH",
@@ -41,6 +43,13 @@ def require_positive(cfg: CfgNode, *keys: str) -> None:
             raise DapeError(f"{key} is {_value(cfg, key)}, but must be positive.")
 
 
+def require_multiple(cfg: CfgNode, key: str, *divisors: int) -> None:
+    require_positive(cfg, key)
+    if any(_value(cfg, key) % divisor for divisor in divisors):
+        multiples = " and of ".join(map(str, divisors))
+        raise DapeError(f"{key} is {_value(cfg, key)}, but must be a multiple of {multiples}.")
+
+
 def require_choice(cfg: CfgNode, key: str, choices: list[str]) -> None:
     if _value(cfg, key) not in choices:
         raise DapeError(f"{key} is {_value(cfg, key)!r}; choose from {', '.join(choices)}.")
@@ -55,14 +64,22 @@ def check_config(cfg: CfgNode) -> None:
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     require_choice(cfg, "MODEL.DEVICE", ["cpu", *(["cuda", *gpus] if gpus else [])])
 
+    # A run of no steps turns given weights into a model folder.
+    if cfg.SOLVER.MAX_ITER:
+        require_positive(cfg, "SOLVER.MAX_ITER")
+    if (cfg.MODEL.META_ARCHITECTURE == "MaskDAPE") != cfg.MODEL.MASK_ON:
+        raise DapeError("MODEL.MASK_ON must be True for MaskDAPE, and for no other architecture.")
+    if cfg.MODEL.META_ARCHITECTURE.endswith("DAPE"):
+        _check_dape(cfg)
+
+
+def _check_dape(cfg: CfgNode) -> None:
     dape = cfg.MODEL.DAPE
-    if dape.HIDDEN_DIM % dape.NUM_HEADS or dape.HIDDEN_DIM % 8:
-        raise DapeError(
-            f"MODEL.DAPE.HIDDEN_DIM ({dape.HIDDEN_DIM}) must be a multiple of 8 "
-            f"and of NUM_HEADS ({dape.NUM_HEADS})."
-        )
-    maps = 1 if cfg.MODEL.BACKBONE.NAME == "FrozenViT" else len(cfg.MODEL.TIMM.OUT_INDICES)
-    if maps > dape.NUM_LEVELS:
+    require_multiple(cfg, "MODEL.DAPE.HIDDEN_DIM", 8, dape.NUM_HEADS)
+    require_multiple(cfg, "MODEL.MASK_DAPE.DIM", 8)
+    frozen = cfg.MODEL.BACKBONE.NAME == "FrozenViT"
+    maps = 1 if frozen else len(cfg.MODEL.TIMM.OUT_INDICES) - cfg.MODEL.MASK_ON
+    if not 0 < maps <= dape.NUM_LEVELS:
         raise DapeError(
             f"MODEL.DAPE.NUM_LEVELS is {dape.NUM_LEVELS}, but the backbone gives {maps} maps."
         )

@@ -1,1 +1,6 @@
-"""Few-shot detection: benchmarks, shots, methods, the pipeline and its tables."""
+"""Few-shot detection. Importing the package registers its architectures with Detectron2."""
+
+from .config import add_fewshot_config, load_model_config
+from .methods import coco_rcnn, meta_dape, sparse_rcnn, tfa  # noqa: F401
+
+__all__ = ["add_fewshot_config", "load_model_config"]

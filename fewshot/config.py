@@ -1,29 +1,104 @@
-"""Config keys for adaptation, and the config of a method at a preset."""
+"""Config keys for adaptation and for the methods' models, and the config of a method."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from detectron2.config import CfgNode
 
-from dape_d2.config import dape_defaults, load_config, packaged_configs
+import dape_d2
+from dape_d2.config import dape_defaults, packaged_configs
 from dape_d2.errors import DapeError
-from dape_d2.validation import CHOICES, require_choice, require_positive
+
+from .validation import check_fewshot_config
 
 
 def add_fewshot_config(cfg: CfgNode) -> None:
     """`SOLVER` and `INPUT` describe base training; `ADAPT` holds what differs on the shots."""
     adapt = cfg.ADAPT = CfgNode()
-    # Training on the shots lasts EPOCHS passes or MIN_ITER steps, whichever is longer.
+    # Training on the shots lasts for the longest of these three, up to MAX_ITER if that is set.
     adapt.EPOCHS = 100
     adapt.MIN_ITER = 500
+    adapt.ITER_PER_BOX = 0
+    adapt.MAX_ITER = 0
     adapt.IMS_PER_BATCH = 16
     adapt.BASE_LR = 5e-5
+    # The share of the run after which the rate drops by SOLVER.GAMMA; 0 for a cosine schedule.
+    adapt.DECAY_AT = 0.0
     adapt.LR_FACTORS = [["backbone", 0.1], ["sampling_offsets", 0.0]]
     adapt.RANDOM_FLIP = "horizontal"
+    # The adapted model's architecture, if it is not the base model's.
+    adapt.META_ARCHITECTURE = ""
+    # For Sparse R-CNN and CoCo-RCNN.
+    adapt.DEEP_SUPERVISION = True
+
+    lora = cfg.LORA = CfgNode()
+    lora.RANK = 16
+    lora.ALPHA = 32.0
+    # Linear layers whose name holds one of these get an adapter.
+    lora.TARGETS = ["value_proj", "output_proj", "self_attention.", "ffn."]
+
+    meta = cfg.META = CfgNode()
+    # Classes in an episode, and in one pass of the decoder at test time.
+    meta.WAYS = 5
+    # In training, a support is the mean of 1 to this many objects.
+    meta.MAX_SHOTS = 1
+
+    sparse = cfg.SPARSE_RCNN = CfgNode()
+    sparse.NUM_PROPOSALS = 300
+    sparse.NUM_HEADS = 6
+    sparse.HIDDEN_DIM = 256
+    sparse.DYNAMIC_DIM = 64
+    sparse.FFN_DIM = 2048
+    sparse.ATTENTION_HEADS = 8
+    # Cells along each side of a pooled box.
+    sparse.RESOLUTION = 7
+    sparse.DEEP_SUPERVISION = True
+
+    coco = cfg.COCO_RCNN = CfgNode()
+    # supct, or a row of the paper's Table 3: hard-deepest, hard-lowest, distillation, contrastive,
+    # iou-supct or input-supct. With none, only the class encodings are left.
+    coco.REGULARISER = "supct"
+    coco.WEIGHT = 1.0
+    coco.TEMPERATURE = 0.2
+    coco.PROJECTION_DIM = 128
+    coco.SHARED_PROJECTOR = False
+    # Take positives from the second head on.
+    coco.LATER_HEADS = True
+    # Equation 3, for large-scale training.
+    coco.FALLING_COST = False
+    # Background encodings an image.
+    coco.NEGATIVES = 10
+    coco.CLASS_ENCODINGS = True
+    # The frozen network behind the class encodings: a timm name, and a local file of its weights.
+    coco.ENCODER = "resnet101.tv_in1k"
+    coco.ENCODER_PRETRAINED = True
+    coco.ENCODER_FILE = ""
+    # Decides which proposal gets which class's encoding at test time.
+    coco.ASSIGNMENT_SEED = 0
+
+    tfa = cfg.TFA = CfgNode()
+    # Steps of the novel-only model that the novel rows start from; with 0 they start at random.
+    tfa.NOVEL_FIRST_ITER = 0
+    tfa.NOVEL_FIRST_LR = 0.01
 
 
 def fewshot_defaults() -> CfgNode:
     cfg = dape_defaults()
     add_fewshot_config(cfg)
+    return cfg
+
+
+def load_config(name: str | Path, overrides: Sequence[str] = ()) -> CfgNode:
+    """`dape_d2.load_config` with this package's keys."""
+    cfg = dape_d2.load_config(name, overrides, fewshot_defaults())
+    check_fewshot_config(cfg)
+    return cfg
+
+
+def load_model_config(folder: str | Path, overrides: Sequence[str] = ()) -> CfgNode:
+    """The config under which `build_model` and `DefaultPredictor` give a saved model."""
+    cfg = dape_d2.load_model_config(folder, overrides, fewshot_defaults())
+    check_fewshot_config(cfg)
     return cfg
 
 
@@ -34,7 +109,4 @@ def method_config(method: str, preset: str, overrides: Sequence[str] = ()) -> Cf
     if (method, preset) not in choices:
         known = ", ".join("/".join(choice) for choice in choices)
         raise DapeError(f"There is no method/preset {method}/{preset}; choose from {known}.")
-    cfg = load_config(choices[method, preset], overrides, fewshot_defaults())
-    require_positive(cfg, "ADAPT.MIN_ITER", "ADAPT.IMS_PER_BATCH", "ADAPT.BASE_LR")
-    require_choice(cfg, "ADAPT.RANDOM_FLIP", CHOICES["INPUT.RANDOM_FLIP"])
-    return cfg
+    return load_config(choices[method, preset], overrides)

@@ -31,6 +31,7 @@ plot = typer.Typer(help="Draw figures.", no_args_is_help=True)
 app.add_typer(plot, name="plot")
 
 BenchmarkName = Annotated[str, Argument(help="voc, voc07, voc07-dev or demo.")]
+ModelFolder = Annotated[Path, Argument(help="A saved model folder.")]
 Picture = Annotated[Path, Option(help="A new .png, .svg or .pdf file.", callback=check_picture)]
 logger = logging.getLogger("fewshot")
 
@@ -46,7 +47,10 @@ def fsod(
             "then config overrides.",
         ),
     ] = None,
-    method: Annotated[str, Option(help="Methods, separated by commas.")] = "finetune",
+    method: Annotated[
+        str,
+        Option(help="One or more of finetune,lora,meta-dape,sparse-rcnn,coco-rcnn,tfa."),
+    ] = "finetune",
     preset: Annotated[
         str | None, Option(help="paper, lite (the default) or tiny (demo's).")
     ] = None,
@@ -130,22 +134,33 @@ def bench(
     size: Annotated[str, Option(help="Height x width.")] = "800x1333",
     batch: Annotated[int, Option(min=1)] = 1,
     objects: Annotated[int, Option(min=1, help="Objects an image.")] = 7,
+    systems: Annotated[
+        str,
+        Option(
+            help="Any of transformers, dape, mask-dape, lora, meta-dape, sparse-rcnn, coco-rcnn "
+            "and tfa, separated by commas. Ratios are to the first."
+        ),
+    ] = "transformers,dape",
     tasks: Annotated[str, Option(help="Separated by commas.")] = "inference,training,attention",
     repeats: Annotated[int, Option(min=1)] = 3,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Time DAPE R50 beside transformers' Deformable DETR, on the GPU if there is one."""
+    """Time the papers' models and transformers' Deformable DETR, on the GPU if there is one."""
     height, width = parse_size(size)
     with command():
         from dape_d2.bench.measure import benchmark
         from dape_d2.bench.workload import Workload
         from dape_d2.config import dape_defaults
         from dape_d2.markdown import markdown_table
+        from fewshot.bench import ALL_SYSTEMS
 
+        if unknown := [name for name in systems.split(",") if name not in ALL_SYSTEMS]:
+            raise BadParameter(f"No system {unknown[0]!r}; choose from {', '.join(ALL_SYSTEMS)}.")
+        chosen = {name: ALL_SYSTEMS[name] for name in systems.split(",")}
         device = dape_defaults().MODEL.DEVICE
         workload = Workload(height=height, width=width, batch=batch, objects=objects, device=device)
         logger.info("Measuring %s", workload)
-        rows = benchmark(workload, tasks.split(","), repeats)
+        rows = benchmark(workload, chosen, tasks.split(","), repeats)
         cells = [[v if isinstance(v, str) else f"{v:.3g}" for v in row.values()] for row in rows]
         print(json.dumps(rows, indent=1) if as_json else markdown_table([*rows[0]], cells).rstrip())
 
@@ -160,6 +175,51 @@ def memory(out: Picture) -> None:
         curves = plot_stored_memory(out)
         cells = [[name, *(f"{size:.1f}" for size in sizes)] for name, sizes in curves.items()]
         print(markdown_table(["MiB at queries", *map(str, QUERIES)], cells).rstrip())
+
+
+@plot.command()
+def queries(
+    model: ModelFolder,
+    benchmark: BenchmarkName,
+    out: Picture,
+    images: Annotated[int, Option(min=1, help="How many test images to use.")] = 500,
+) -> None:
+    """Where a DAPE model samples its queries, with and without SQS, against object centres."""
+    with command():
+        from detectron2.modeling import build_model
+
+        from dape_d2.query_plot import plot_queries
+        from fewshot import load_model_config
+        from fewshot.protocol.registry import load_benchmark
+
+        cfg = load_model_config(model)
+        records = load_benchmark(benchmark).test.select(cfg.MODEL.CLASS_NAMES).records[:images]
+        for name, distance in plot_queries(cfg, build_model(cfg), records, out).items():
+            print(
+                f"{name}: the nearest query is {distance:.2%} of the image from an object's centre"
+            )
+
+
+@app.command()
+def heads(
+    model: ModelFolder,
+    benchmark: BenchmarkName,
+    as_json: Annotated[bool, Option("--json", help="Print JSON, with each class.")] = False,
+) -> None:
+    """Score each head of a Sparse R-CNN or CoCo-RCNN, and count the predictions it degrades."""
+    with command():
+        from detectron2.modeling import build_model
+
+        from dape_d2.markdown import markdown_table
+        from fewshot import load_model_config
+        from fewshot.protocol.registry import load_benchmark
+        from fewshot.report.heads import report_heads
+
+        cfg, loaded = load_model_config(model), load_benchmark(benchmark)
+        rows = report_heads(cfg, build_model(cfg), loaded.test, loaded.metric)
+        names = [name for name in rows[0] if name != "per_class"]
+        cells = [["–" if row[n] is None else f"{row[n]:.3g}" for n in names] for row in rows]
+        print(json.dumps(rows, indent=1) if as_json else markdown_table(names, cells).rstrip())
 
 
 @data.command()

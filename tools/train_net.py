@@ -22,11 +22,10 @@ def run(args: Namespace) -> None:
     with command():
         from detectron2.utils import comm
 
-        from dape_d2.config import load_config
         from dape_d2.engine.jobs import score_only, train_and_score
-        from fewshot.config import fewshot_defaults
+        from fewshot.config import load_config
 
-        cfg = load_config(args.config_file, args.opts, fewshot_defaults())
+        cfg = load_config(args.config_file, args.opts)
         scores = (score_only if args.eval_only else train_and_score)(cfg, args.resume)
         if scores and comm.is_main_process():
             print(json.dumps(scores, indent=1))

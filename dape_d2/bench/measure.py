@@ -7,23 +7,37 @@ import resource
 import statistics
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack
-from functools import cache
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
+from ..config import load_config
 from ..errors import DapeError
 from ..precision import resolve_precision
 from ..progress import track
+from .dape import Model
 from .workload import Job, Workload
 
-# Each system is a module of this package, with a function for each task.
-OURS, PEER = "dape", "transformers"
+PEER = "transformers"
 TASKS = ("inference", "training", "attention")
+# Each returns an object with a function for each task, from a workload and precision to a `Job`.
+Systems = Mapping[str, Callable[[], Any]]
+
+
+def _model(config: str) -> Model:
+    return Model(load_config(config))
+
+
+SYSTEMS: dict[str, Callable[[], Any]] = {
+    PEER: partial(importlib.import_module, f".{PEER}", __package__),
+    "dape": partial(_model, "coco/dape_r50_1x.yaml"),
+    "mask-dape": partial(_model, "coco/mask_dape_r50_1x.yaml"),
+}
 
 
 class Subject(NamedTuple):
@@ -32,18 +46,20 @@ class Subject(NamedTuple):
     precision: str
 
 
-def benchmark(workload: Workload, tasks: Sequence[str], repeats: int) -> list[dict[str, Any]]:
-    """One row for each task, system and precision, with its ratios to the peer in fp32."""
+def benchmark(
+    workload: Workload, systems: Systems, tasks: Sequence[str], repeats: int
+) -> list[dict[str, Any]]:
+    """One row for each task, system and precision, with its ratios to the first system in fp32."""
     if unknown := [task for task in tasks if task not in TASKS]:
         raise DapeError(f"There is no task {unknown[0]!r}; choose from {', '.join(TASKS)}.")
-    if importlib.util.find_spec(PEER) is None:
+    if PEER in systems and importlib.util.find_spec(PEER) is None:
         raise DapeError('The peer is not installed. In the checkout, run `pip install ".[bench]"`.')
     precisions = list(dict.fromkeys(["fp32", resolve_precision("auto", workload.device)]))
     rows = []
     for task in tasks:
         chosen = ["fp32"] if task == "attention" else precisions
-        subjects = [Subject(task, system, p) for system in (PEER, OURS) for p in chosen]
-        rows += summarise(_interleave(workload, subjects, repeats))
+        subjects = [Subject(task, system, p) for system in systems for p in chosen]
+        rows += summarise(_interleave(workload, systems, subjects, repeats))
     return rows
 
 
@@ -65,7 +81,7 @@ def summarise(runs: dict[Subject, list[tuple[float, int]]]) -> list[dict[str, An
 
 
 def _interleave(
-    workload: Workload, subjects: Iterable[Subject], repeats: int
+    workload: Workload, systems: Systems, subjects: Iterable[Subject], repeats: int
 ) -> dict[Subject, list[tuple[float, int]]]:
     context = multiprocessing.get_context("spawn")
     with ExitStack() as stack:
@@ -73,7 +89,8 @@ def _interleave(
         runs: dict[Subject, list[tuple[float, int]]] = {subject: [] for subject in pools}
         for subject in track(list(pools) * (1 + repeats), "Timing"):
             try:
-                runs[subject].append(pools[subject].submit(_run_once, workload, subject).result())
+                run = pools[subject].submit(_run_once, workload, systems[subject.system], subject)
+                runs[subject].append(run.result())
             except (BrokenProcessPool, torch.OutOfMemoryError) as error:
                 raise DapeError(
                     f"{' '.join(subject)} died, probably for want of memory. Try a smaller --size."
@@ -82,16 +99,16 @@ def _interleave(
     return {subject: pairs[1:] for subject, pairs in runs.items()}
 
 
-@cache
-def _job(workload: Workload, subject: Subject) -> Job:
-    torch.manual_seed(0)
-    module = importlib.import_module(f".{subject.system}", __package__)
-    return getattr(module, subject.task)(workload, subject.precision)
+# The job of this process's subject, built on its first run.
+_jobs: dict[Subject, Job] = {}
 
 
-def _run_once(workload: Workload, subject: Subject) -> tuple[float, int]:
+def _run_once(workload: Workload, system: Callable[[], Any], subject: Subject) -> tuple[float, int]:
     """In the subject's process: seconds taken, and peak bytes so far (on a GPU, of its memory)."""
-    job, on_gpu = _job(workload, subject), workload.device != "cpu"
+    if subject not in _jobs:
+        torch.manual_seed(0)
+        _jobs[subject] = getattr(system(), subject.task)(workload, subject.precision)
+    job, on_gpu = _jobs[subject], workload.device != "cpu"
     start = time.perf_counter()
     job()
     if on_gpu:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from detectron2.structures import Boxes, Instances
+from detectron2.structures import BitMasks, Boxes, Instances
 
 from ..data.dataset import Record
 from ..modeling.pyramid import Pyramid
@@ -22,7 +22,7 @@ class Workload:
     objects: int
     device: str
 
-    def inputs(self) -> list[Record]:
+    def inputs(self, masks: bool = False) -> list[Record]:
         """A batch of random images and boxes in Detectron2's format, the same on every call."""
         rng, size = torch.Generator().manual_seed(0), (self.height, self.width)
         inputs = []
@@ -31,11 +31,16 @@ class Workload:
             boxes = Boxes(torch.cat([corner, corner + sides.clamp(min=0.02)], dim=1))
             boxes.scale(self.width, self.height)
             classes = torch.randint(NUM_CLASSES, (self.objects,), generator=rng)
+            instances = Instances(size, gt_boxes=boxes, gt_classes=classes)
+            if masks:
+                instances.gt_masks = BitMasks(torch.zeros(self.objects, *size))
+                for mask, (x0, y0, x1, y1) in zip(instances.gt_masks.tensor, boxes.tensor.long()):
+                    mask[y0:y1, x0:x1] = True
             inputs.append(
                 {
                     "file_name": f"random image {index}",
                     "image": torch.randint(256, (3, *size), generator=rng, dtype=torch.uint8),
-                    "instances": Instances(size, gt_boxes=boxes, gt_classes=classes),
+                    "instances": instances,
                 }
             )
         return inputs

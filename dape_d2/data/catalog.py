@@ -1,4 +1,4 @@
-"""Data sets by their name in Detectron2's catalogs."""
+"""Data sets by their name in Detectron2's catalogs, or by the path of a COCO file."""
 
 from pathlib import Path
 
@@ -14,10 +14,15 @@ def is_voc(name: str) -> bool:
     return MetadataCatalog.get(name).get("evaluator_type") == "pascal_voc"
 
 
-def load_registered(name: str) -> Dataset:
-    """VOC and COCO sets go through our readers: Detectron2 0.6's VOC reader fails on NumPy 2."""
+def load_dataset(name: str, images: str = "") -> Dataset:
+    """A COCO file's image names are relative to the folder `images`, by default its own.
+
+    VOC and COCO sets go through our readers: Detectron2 0.6's VOC reader fails on NumPy 2.
+    """
     if name not in DatasetCatalog:
-        raise DapeError(f"No data set is registered as {name!r}.")
+        if name.lower().endswith(".json"):
+            return read_coco(Path(name), Path(images or Path(name).parent))
+        raise DapeError(f"No data set is registered as {name!r}, and it is not a .json file.")
     metadata = MetadataCatalog.get(name)
     if is_voc(name):
         return read_voc(Path(metadata.dirname), metadata.split, metadata.thing_classes)

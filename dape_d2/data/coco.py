@@ -1,4 +1,4 @@
-"""Reader and writer for COCO JSON boxes."""
+"""Reader and writer for COCO JSON."""
 
 import json
 from pathlib import Path
@@ -9,7 +9,7 @@ from detectron2.structures import BoxMode
 from ..errors import DapeError
 from .dataset import Dataset, Record, finite, xyxy
 
-OPTIONAL_FIELDS = ("area", "iscrowd", "difficult")
+OPTIONAL_FIELDS = ("area", "iscrowd", "difficult", "segmentation")
 
 
 def read_coco(path: Path, image_root: Path) -> Dataset:

@@ -1,7 +1,7 @@
 """Dataset dict -> model input. Augmentation is a pure function of the record and a seed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -17,6 +17,7 @@ from ..files import hash_values
 from ..progress import track
 from .dataset import Record, hash_image, xyxy
 from .feature_cache import FeatureCache, build_feature_cache
+from .masks import transformed_masks
 
 
 def read_image(record: Record, image_format: str = "RGB") -> np.ndarray:
@@ -76,6 +77,7 @@ class Mapper:
     crop_sides: Sequence[float] = ()
     sizes_before_crop: Sequence[int] = ()
     image_format: str = "RGB"
+    masks: bool = False
     cache: FeatureCache | None = None
 
     @classmethod
@@ -93,25 +95,31 @@ class Mapper:
             crop_sides=options.CROP.SIZE if crop else (),
             sizes_before_crop=options.CROP.MIN_SIZES,
             image_format=options.FORMAT,
+            masks=cfg.MODEL.MASK_ON,
             cache=None if crop else build_feature_cache(cfg),
         )
+
+    def unaugmented(self) -> "Mapper":
+        """The same mapper with a single view, at its largest size."""
+        return replace(self, min_sizes=[max(self.min_sizes)], flip=False, crop_sides=())
 
     def __call__(self, record: Record, seed: int | Sequence[int] = 0) -> Record:
         """
         Returns:
             The record without "annotations", plus "image" ((3, H, W) uint8) or cached
             "features" ((h, w, C)), and in training "instances" in the view's pixels.
+            With `masks`, there is always an "image".
         """
         view = self._draw_view(record, np.random.default_rng(seed))
         result = {key: value for key, value in record.items() if key != "annotations"}
-        if self.cache is None:
+        if self.cache is None or self.masks:
             result["image"] = self._pixels(record, view)
-        else:
+        if self.cache is not None:
             result["features"] = self.cache.get(
                 view.key(record), partial(self._pixels, record, view)
             )
         if self.is_train:
-            result["instances"] = _instances(record, view)
+            result["instances"] = _instances(record, view, self.masks)
         return result
 
     def fill_cache(self, records: Sequence[Record]) -> None:
@@ -148,11 +156,20 @@ class Mapper:
         return torch.from_numpy(image.transpose(2, 0, 1).copy())
 
 
-def _instances(record: Record, view: View) -> Instances:
+def ground_truth(record: Record) -> Instances:
+    """The record's boxes in its own pixels."""
+    return _instances(record, View((record["height"], record["width"])), masks=False)
+
+
+def _instances(record: Record, view: View, masks: bool) -> Instances:
     """The record's boxes in the view, without crowds and those that have no area in it."""
     annotations = [a for a in record["annotations"] if not a.get("iscrowd")]
     corners = np.array([xyxy(a) for a in annotations], dtype=np.float64).reshape(-1, 4)
-    boxes = Boxes(T.TransformList(list(view.transforms)).apply_box(corners))
+    transforms = T.TransformList(list(view.transforms))
+    boxes = Boxes(transforms.apply_box(corners))
     boxes.clip(view.size)
     classes = torch.tensor([a["category_id"] for a in annotations], dtype=torch.int64)
-    return Instances(view.size, gt_boxes=boxes, gt_classes=classes)[boxes.nonempty()]
+    instances = Instances(view.size, gt_boxes=boxes, gt_classes=classes)
+    if masks:
+        instances.gt_masks = transformed_masks(annotations, record, transforms, view.size)
+    return instances[boxes.nonempty()]

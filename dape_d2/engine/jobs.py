@@ -9,8 +9,9 @@ from detectron2.modeling import build_model
 from detectron2.utils import comm
 
 from ..config import with_classes
-from ..data.catalog import is_voc, load_registered
+from ..data.catalog import is_voc, load_dataset
 from ..data.dataset import Dataset, concatenate
+from ..data.masks import check_masks
 from ..errors import DapeError
 from ..evaluation import coco_average_precision, voc07_average_precision
 from ..files import write_json
@@ -25,9 +26,15 @@ Scores = dict[str, Any]
 def train_and_score(cfg: CfgNode, resume: bool = False) -> Scores:
     if not cfg.DATASETS.TRAIN:
         raise DapeError("DATASETS.TRAIN names no data set.")
-    dataset = concatenate([load_registered(name) for name in cfg.DATASETS.TRAIN])
+    dataset = concatenate([load_dataset(name, cfg.DATASETS.IMAGES) for name in cfg.DATASETS.TRAIN])
     # Read first, so that a mistake in them does not wait for the end of training.
-    tests = {name: load_registered(name).select(dataset.classes) for name in cfg.DATASETS.TEST}
+    tests = {
+        name: load_dataset(name, cfg.DATASETS.IMAGES).select(dataset.classes)
+        for name in cfg.DATASETS.TEST
+    }
+    if cfg.MODEL.MASK_ON:
+        for data in (dataset, *tests.values()):
+            check_masks(data)
     trainer = Trainer(cfg, dataset, resume)
     scores: Scores = {}
 
@@ -43,7 +50,7 @@ def train_and_score(cfg: CfgNode, resume: bool = False) -> Scores:
 
 def score_only(cfg: CfgNode, resume: bool = False) -> Scores:
     """Score `MODEL.WEIGHTS` or `MODEL.FOLDER`, or with `resume` the last checkpoint of a run."""
-    tests = {name: load_registered(name) for name in cfg.DATASETS.TEST}
+    tests = {name: load_dataset(name, cfg.DATASETS.IMAGES) for name in cfg.DATASETS.TEST}
     if not tests:
         raise DapeError("DATASETS.TEST names no data set.")
     last = AtomicCheckpointer(None, cfg.OUTPUT_DIR).get_checkpoint_file() if resume else ""

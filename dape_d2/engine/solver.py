@@ -1,4 +1,4 @@
-"""AdamW with DETR's parameter groups, and its learning-rate schedule."""
+"""AdamW or SGD with DETR's parameter groups, and its learning-rate schedule."""
 
 import math
 from collections import defaultdict
@@ -10,7 +10,7 @@ from torch import nn
 from ..errors import DapeError
 
 
-def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.AdamW:
+def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
     """Group parameters by `SOLVER.LR_FACTORS`, and freeze those whose factor is 0.
 
     Biases and norms, the one-dimensional parameters, have no weight decay.
@@ -33,6 +33,8 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.AdamW:
         {"params": members, "lr_factor": factor, "weight_decay": decay}
         for (factor, decay), members in groups.items()
     ]
+    if solver.OPTIMIZER == "sgd":
+        return torch.optim.SGD(options, momentum=solver.MOMENTUM, fused=True)
     return torch.optim.AdamW(options, fused=True)
 
 

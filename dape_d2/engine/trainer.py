@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.engine import SimpleTrainer, TrainerBase, create_ddp_model, hooks
+from detectron2.evaluation import inference_context
 from detectron2.modeling import build_model
 from detectron2.utils import comm
 from detectron2.utils.events import CommonMetricPrinter, JSONWriter, TensorboardXWriter
@@ -21,7 +22,6 @@ from ..config import with_classes
 from ..data.dataset import Dataset, Record
 from ..data.loader import train_batches
 from ..errors import DapeError
-from ..losses import count_objects
 from ..weights import load_weights, save_model, weights_file
 from .checkpoint import AtomicCheckpointer
 from .solver import OptimizerState, build_optimizer, learning_rate
@@ -56,7 +56,8 @@ class Trainer(TrainerBase):
             )
 
         torch.manual_seed(self.seed)
-        self.model = build_model(cfg)
+        self.dataset = dataset
+        self.model = self.build_model(cfg)
         self.optimizer = build_optimizer(cfg, self.model)
         self.scaler = torch.GradScaler(
             self.model.device.type, enabled=self.model.precision == "fp16"
@@ -74,6 +75,15 @@ class Trainer(TrainerBase):
         if comm.is_main_process():
             self.register_hooks(self._output_hooks(print_period))
 
+    def build_model(self, cfg: CfgNode) -> Any:
+        return build_model(cfg)
+
+    def final_model(self) -> Any:
+        """The model to save, once training has ended."""
+        with inference_context(self.model), torch.no_grad():
+            self.model.after_training(self.cfg, self.dataset)
+        return self.model
+
     def _initialise(self, resume: bool) -> int:
         """Load the weights to start from, and return the first iteration."""
         if self.checkpointer.has_checkpoint():
@@ -90,6 +100,8 @@ class Trainer(TrainerBase):
             )
         if self.cfg.MODEL.WEIGHTS:
             load_weights(self.model, Path(self.cfg.MODEL.WEIGHTS), for_training=True)
+        elif not (self.max_iter or self.cfg.MODEL.FOLDER):
+            raise DapeError("SOLVER.MAX_ITER is 0, and there are no MODEL.WEIGHTS to save.")
         return 0
 
     def _output_hooks(self, print_period: int) -> list[Any]:
@@ -105,11 +117,16 @@ class Trainer(TrainerBase):
         ]
 
     def train(self) -> None:
+        if self.start_iter == 0:
+            with inference_context(self.model), torch.no_grad():
+                self.model.before_training(self.cfg, self.dataset)
         if self.start_iter < self.max_iter:
             self.model.train()
             super().train(self.start_iter, self.max_iter)
         if comm.is_main_process():
-            save_model(self.model, self.cfg, self.output_dir / MODEL_FOLDER)
+            if not self.checkpointer.has_checkpoint():  # a run of no steps must be resumable too
+                self.checkpointer.save("model_final", iteration=-1)
+            save_model(self.final_model(), self.cfg, self.output_dir / MODEL_FOLDER)
 
     def run_step(self) -> None:
         start = time.perf_counter()
@@ -139,13 +156,13 @@ class Trainer(TrainerBase):
         SimpleTrainer.write_metrics(losses, data_time)
 
     def _accumulate_gradients(self, batch: Sequence[Record]) -> dict[str, Tensor]:
-        size, num_objects = len(batch) // self.num_chunks, count_objects(batch)
+        size, divisor = len(batch) // self.num_chunks, self.model.loss_divisor
         no_sync = getattr(self.parallel_model, "no_sync", contextlib.nullcontext)
         totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self.model.device))
         for start in range(0, len(batch), size):
             chunk = batch[start : start + size]
-            # Losses are means over objects, so a chunk counts by its share of them.
-            share = count_objects(chunk) / num_objects
+            # Losses are means, so a chunk counts by its share of what they are means over.
+            share = divisor(chunk) / divisor(batch) if self.num_chunks > 1 else 1.0
             with no_sync() if start + size < len(batch) else contextlib.nullcontext():
                 losses = self.parallel_model(chunk)
                 self.scaler.scale(share * torch.stack([*losses.values()]).sum()).backward()

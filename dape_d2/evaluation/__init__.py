@@ -1,10 +1,12 @@
 from .coco import coco_average_precision
 from .evaluator import BoxEvaluator, Detections, Metric, summarise
+from .masks import MaskEvaluator
 from .voc import voc07_average_precision
 
 __all__ = [
     "BoxEvaluator",
     "Detections",
+    "MaskEvaluator",
     "Metric",
     "coco_average_precision",
     "summarise",

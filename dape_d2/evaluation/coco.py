@@ -1,7 +1,8 @@
-"""COCO's box average precision, from pycocotools."""
+"""COCO's box and mask average precision, from pycocotools."""
 
 import contextlib
 import io
+from collections.abc import Sequence
 
 import numpy as np
 from pycocotools.coco import COCO
@@ -9,21 +10,36 @@ from pycocotools.cocoeval import COCOeval
 
 from ..data.coco import to_coco
 from ..data.dataset import Dataset
+from ..data.masks import Rle, to_rle
 from .evaluator import Detections
 
 
-def coco_average_precision(dataset: Dataset, detections: Detections) -> np.ndarray:
-    """A `Metric`: 101 recall points, all object sizes, 100 detections an image and class."""
+def coco_average_precision(
+    dataset: Dataset, detections: Detections, masks: Sequence[Rle] | None = None
+) -> np.ndarray:
+    """A `Metric`: 101 recall points, all object sizes, 100 detections an image and class.
+
+    It scores the detections' `masks` if there are any, and otherwise their boxes.
+    """
     corners, sides = detections.boxes[:, :2], detections.boxes[:, 2:] - detections.boxes[:, :2]
-    rows = np.column_stack(
-        [detections.images + 1, corners, sides, detections.scores, detections.classes + 1]
-    )
+    kind, shapes = "bbox", np.hstack([corners, sides]).tolist()
+    content = to_coco(dataset)
+    if masks is not None:
+        kind, shapes = "segmentation", list(masks)
+        codes = (to_rle(a, record) for record in dataset.records for a in record["annotations"])
+        for annotation, code in zip(content["annotations"], codes):
+            annotation["segmentation"] = code
+    columns = (detections.images + 1, detections.classes + 1, detections.scores)
+    rows = [
+        {"image_id": image, "category_id": category, "score": score, kind: shape}
+        for image, category, score, shape in zip(*(c.tolist() for c in columns), shapes)
+    ]
     with contextlib.redirect_stdout(io.StringIO()):
         truth = COCO()
-        truth.dataset = to_coco(dataset)
+        truth.dataset = content
         truth.createIndex()
         # loadRes fails on an empty list.
-        evaluation = COCOeval(truth, truth.loadRes(rows) if len(rows) else COCO(), "bbox")
+        evaluation = COCOeval(truth, truth.loadRes(rows) if rows else COCO(), kind[:4])
         evaluation.params.areaRng = evaluation.params.areaRng[:1]
         evaluation.params.maxDets = [100]
         evaluation.evaluate()

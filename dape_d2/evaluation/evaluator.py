@@ -76,9 +76,11 @@ class BoxEvaluator(DatasetEvaluator):
 
     def evaluate(self) -> OrderedDict[str, Any]:
         """Detectron2's layout: {"bbox": {"AP", "AP50", "AP75", "AP-<class>", "AP50-<class>"}}."""
-        precision = self.average_precision()
+        return OrderedDict(bbox=self.report(self.average_precision()))
+
+    def report(self, precision: np.ndarray) -> dict[str, float]:
         results = summarise(precision)
         for name, row in zip(self.dataset.classes, precision):
             scores = summarise(row[None])
             results |= {f"{key}-{name}": scores[key] for key in ("AP", "AP50")}
-        return OrderedDict(bbox={key: value for key, value in results.items() if value is not None})
+        return {key: value for key, value in results.items() if value is not None}

@@ -8,9 +8,10 @@ import torch
 from detectron2.utils import comm
 from torch import Tensor
 from torch.nn import functional as F
+from torchvision.ops import sigmoid_focal_loss
 
 from ..structures import BACKGROUND, Predictions, Targets
-from .overlap import iou_and_giou
+from .overlap import iou_and_giou, l1_distance
 
 
 def count_objects(inputs: Sequence[dict[str, Any]]) -> float:
@@ -25,6 +26,8 @@ class SetCriterion:
 
     A matched prediction's class has its box's IoU as both target and weight. Every other logit
     has target 0 and weight alpha * p^gamma. Neither weight carries a gradient.
+
+    With `focal`, classification is by the plain focal loss instead.
     """
 
     class_weight: float = 1.0
@@ -32,6 +35,8 @@ class SetCriterion:
     giou_weight: float = 2.0
     alpha: float = 0.75
     gamma: float = 2.0
+    focal: bool = False
+    l1_on_corners: bool = False
 
     def __call__(
         self, predictions: Predictions, targets: Targets, assignment: Tensor
@@ -44,16 +49,18 @@ class SetCriterion:
         boxes, gt_boxes = predictions.boxes[matched], targets.boxes[objects]
         iou, giou = iou_and_giou(boxes, gt_boxes)
 
-        with torch.no_grad():
-            weight = self.alpha * logits.sigmoid() ** self.gamma
+        target, positives = torch.zeros_like(logits), (*matched, targets.classes[objects])
+        if self.focal:
+            target[positives] = 1
+            by_class = sigmoid_focal_loss(logits, target, self.alpha, self.gamma, "sum")
+        else:
+            weight = self.alpha * logits.detach().sigmoid() ** self.gamma
             if predictions.valid is not None:
                 weight *= predictions.valid[..., None]
-            target = torch.zeros_like(logits)
-            positives = (*matched, targets.classes[objects])
-            target[positives] = weight[positives] = iou
-        varifocal = F.binary_cross_entropy_with_logits(logits, target, weight, reduction="sum")
+            target[positives] = weight[positives] = iou.detach()
+            by_class = F.binary_cross_entropy_with_logits(logits, target, weight, reduction="sum")
         return {
-            "loss_class": self.class_weight * varifocal,
-            "loss_l1": self.l1_weight * (boxes - gt_boxes).abs().sum(),
+            "loss_class": self.class_weight * by_class,
+            "loss_l1": self.l1_weight * l1_distance(boxes, gt_boxes, self.l1_on_corners).sum(),
             "loss_giou": self.giou_weight * (1 - giou).sum(),
         }

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..structures import BACKGROUND, Predictions, Targets
-from .overlap import iou_and_giou
+from .overlap import iou_and_giou, l1_distance
 
 
 def _object_logits(predictions: Predictions, targets: Targets) -> Tensor:
@@ -23,7 +23,7 @@ def _object_logits(predictions: Predictions, targets: Targets) -> Tensor:
     )
 
 
-def _box_pairs(predictions: Predictions, targets: Targets) -> tuple[Tensor, Tensor]:
+def box_pairs(predictions: Predictions, targets: Targets) -> tuple[Tensor, Tensor]:
     """Boxes that broadcast to (..., B, G, N, 4)."""
     return predictions.boxes.unsqueeze(-3), targets.boxes.unsqueeze(-2)
 
@@ -37,6 +37,7 @@ class HungarianMatcher:
     giou_weight: float = 2.0
     alpha: float = 0.25
     gamma: float = 2.0
+    l1_on_corners: bool = False
 
     def cost(self, predictions: Predictions, targets: Targets) -> Tensor:
         """(..., B, G, N)."""
@@ -44,17 +45,20 @@ class HungarianMatcher:
         p = logits.sigmoid()
         positive = self.alpha * (1 - p) ** self.gamma * F.softplus(-logits)
         negative = (1 - self.alpha) * p**self.gamma * F.softplus(logits)
-        boxes, objects = _box_pairs(predictions, targets)
+        boxes, objects = box_pairs(predictions, targets)
         return (
             self.class_weight * (positive - negative)
-            + self.l1_weight * (boxes - objects).abs().sum(-1)
+            + self.l1_weight * l1_distance(boxes, objects, self.l1_on_corners)
             - self.giou_weight * iou_and_giou(boxes, objects)[1]
         )
 
     @torch.no_grad()
-    def __call__(self, predictions: Predictions, targets: Targets) -> Tensor:
+    def __call__(
+        self, predictions: Predictions, targets: Targets, extra_cost: Tensor | None = None
+    ) -> Tensor:
+        cost = self.cost(predictions, targets) + (0 if extra_cost is None else extra_cost)
         # A diverged model must get as far as the loss, where the trainer reports it.
-        costs = self.cost(predictions, targets).nan_to_num(0, 0, 0).cpu().numpy()
+        costs = cost.nan_to_num(0, 0, 0).cpu().numpy()
         counts = targets.valid.sum(1).tolist()
         assignment = np.full(predictions.logits.shape[:-1], BACKGROUND)
         for index in np.ndindex(costs.shape[:-2]):
@@ -78,7 +82,7 @@ class OneToManyMatcher:
 
     @torch.no_grad()
     def __call__(self, predictions: Predictions, targets: Targets) -> Tensor:
-        iou, _ = iou_and_giou(*_box_pairs(predictions, targets))
+        iou, _ = iou_and_giou(*box_pairs(predictions, targets))
         scores = (
             self.alpha * _object_logits(predictions, targets).sigmoid() + (1 - self.alpha) * iou
         )

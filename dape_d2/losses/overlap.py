@@ -1,7 +1,15 @@
 import torch
 from torch import Tensor
 
+from ..structures import cxcywh_to_xyxy
+
 EPS = 1e-9
+
+
+def l1_distance(first: Tensor, second: Tensor, on_corners: bool) -> Tensor:
+    """Between (..., 4) cxcywh boxes, in that form or as corners."""
+    difference = first - second
+    return (cxcywh_to_xyxy(difference) if on_corners else difference).abs().sum(-1)
 
 
 def iou_and_giou(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,10 +4,13 @@ from pathlib import Path
 from typing import Any
 
 import timm
+import torch
 from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
-from detectron2.modeling import BACKBONE_REGISTRY, Backbone
+from detectron2.modeling import BACKBONE_REGISTRY, FPN, Backbone
+from detectron2.modeling.backbone.fpn import LastLevelMaxPool
 from timm.layers import freeze_batch_norm_2d
+from timm.models.resnet import Bottleneck
 from torch import Tensor, nn
 
 from ..errors import DapeError
@@ -34,12 +37,20 @@ class TimmBackbone(Backbone):
     """Maps normalised (B, 3, H, W) images to channels-first feature maps, finest first."""
 
     @configurable
-    def __init__(self, *, trunk: Any, freeze_norm: bool = True, freeze_at: int = 0) -> None:
+    def __init__(
+        self,
+        *,
+        trunk: Any,
+        freeze_norm: bool = True,
+        freeze_at: int = 0,
+        stride_in_1x1: bool = False,
+    ) -> None:
         """
         Args:
             trunk: a timm network built with `features_only=True`.
             freeze_norm: fix the statistics and affine terms of every batch norm.
             freeze_at: how many stages to freeze; for a ResNet, 1 is the stem and 2 adds res2.
+            stride_in_1x1: stride each bottleneck at its first convolution, as MSRA's ResNets do.
         """
         super().__init__()
         info = trunk.feature_info
@@ -47,6 +58,12 @@ class TimmBackbone(Backbone):
         self._out_feature_channels = dict(zip(self._out_features, info.channels()))
         self._out_feature_strides = dict(zip(self._out_features, info.reduction()))
         self.channels_last = getattr(trunk, "output_fmt", None) == "NHWC"
+        if stride_in_1x1:
+            for block in trunk.modules():
+                if isinstance(block, Bottleneck):
+                    block.conv1.stride, block.conv2.stride = block.conv2.stride, (1, 1)
+            # No weight shows the difference, so this key keeps the two kinds from being mixed up.
+            self.register_buffer("stride_in_1x1", torch.ones(()))
         self.trunk: nn.Module = (
             fold_frozen_norms(freeze_batch_norm_2d(trunk)) if freeze_norm else trunk
         )
@@ -74,6 +91,7 @@ class TimmBackbone(Backbone):
             "trunk": trunk,
             "freeze_norm": options.FREEZE_NORM,
             "freeze_at": cfg.MODEL.BACKBONE.FREEZE_AT,
+            "stride_in_1x1": options.STRIDE_IN_1X1,
         }
 
     @property
@@ -85,3 +103,13 @@ class TimmBackbone(Backbone):
         if self.channels_last:
             maps = [x.permute(0, 3, 1, 2) for x in maps]
         return dict(zip(self._out_features, maps))
+
+
+@BACKBONE_REGISTRY.register()
+class TimmFPN(FPN):
+    """Detectron2's FPN on a `TimmBackbone`, with p6 if the config's RPN reads it."""
+
+    def __init__(self, cfg: CfgNode, input_shape: ShapeSpec | None = None) -> None:
+        trunk = TimmBackbone(cfg)
+        top = LastLevelMaxPool() if "p6" in cfg.MODEL.RPN.IN_FEATURES else None
+        super().__init__(trunk, [*trunk.output_shape()], cfg.MODEL.FPN.OUT_CHANNELS, top_block=top)

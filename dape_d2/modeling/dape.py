@@ -1,58 +1,80 @@
 """The DAPE meta-architecture."""
 
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from detectron2.config import CfgNode, configurable
-from detectron2.modeling import META_ARCH_REGISTRY, Backbone, build_backbone
-from detectron2.structures import Boxes, ImageList, Instances
+from detectron2.modeling import META_ARCH_REGISTRY
+from detectron2.structures import Instances
 from torch import Tensor, nn
-from torchvision.ops import batched_nms
 
 from ..losses import HungarianMatcher, OneToManyMatcher, SetCriterion, count_objects
-from ..precision import DTYPES, autocast, resolve_precision
-from ..structures import Predictions, Targets, cxcywh_to_xyxy
-from ..weights import load_weights
-from .decoder import Decoder
-from .denoising import Denoiser
+from ..precision import autocast
+from ..structures import Predictions, Targets
+from .decoder import Context, Decoder
+from .denoising import Denoiser, DenoisingQueries
+from .detector import Batch, Detector, FeatureMaps, count_classes
 from .encoder import Encoder, LayerShape
 from .first_stage import FirstStage
-from .frozen_vit import FrozenViT
 from .pooled_classifier import PooledClassifier, add_pooled_logits
 from .position_encoder import LowRankPositionEncoder, RelationEncoder
-from .pyramid import Neck, Pyramid, pad_maps
+from .pyramid import Neck, Pyramid
 from .query_sampler import LearnedQueries, ShiftedQuerySampler
-
-Batch = Sequence[dict[str, Any]]
+from .selection import Selector
 
 
 class Encoded(NamedTuple):
-    """A batch after the encoder: (B, S, C) memory, and the pooled classifier's map if any."""
+    """A batch after the encoder and the first stage's heads.
 
+    Attributes:
+        memory: (B, S, C).
+        dense: a prediction from each token, before `classify`.
+        classify: completes the logits, if the heads give only a class-agnostic one.
+        context: what the decoder attends to besides the image.
+    """
+
+    backbone: FeatureMaps
     memory: Tensor
     pyramid: Pyramid
-    class_map: Tensor | None
+    dense: Predictions
+    classify: Callable[[Predictions], Predictions] = lambda predictions: predictions
+    context: Context | None = None
 
-    def classify(self, predictions: Predictions) -> Predictions:
-        if self.class_map is None:
-            return predictions
-        return add_pooled_logits(predictions, self.class_map, self.pyramid)
+
+class Decoded(NamedTuple):
+    """
+    Attributes:
+        dense, proposals: the first stage's predictions, and those selected from them.
+        denoised, layers: every decoder layer's predictions for denoising and ordinary queries.
+    """
+
+    dense: Predictions
+    proposals: Predictions
+    denoised: Predictions
+    layers: Predictions
+    noised: DenoisingQueries | None
+
+
+class Term(NamedTuple):
+    """Predictions that a loss is taken on."""
+
+    predictions: Predictions
+    assignment: Tensor
+    divisor: float
 
 
 @META_ARCH_REGISTRY.register()
-class DAPE(nn.Module):
+class DAPE(Detector):
     """DETR with harmonised content-position encoding (Hou, Liu, Zhang and Du)."""
 
-    pixel_mean: Tensor
-    pixel_std: Tensor
+    optional_parts: tuple[str, ...] = ("query_sampler.", "decoder.position_encoder.", "denoiser.")
 
     @configurable
     def __init__(
         self,
         *,
-        backbone: Backbone,
         neck: Neck,
         encoder: Encoder,
         first_stage: FirstStage,
@@ -60,26 +82,17 @@ class DAPE(nn.Module):
         decoder: Decoder,
         denoiser: Denoiser | None,
         one_to_many: bool,
-        pixel_mean: Sequence[float],
-        pixel_std: Sequence[float],
-        max_detections: int,
-        nms_thresh: float = 1.0,
+        selector: Selector,
         pooled_classifier: PooledClassifier | None = None,
-        class_names: Sequence[str] = (),
-        precision: str = "fp32",
-        folder: str = "",
+        **common: Any,
     ) -> None:
         """
         Args:
             one_to_many: supervise all first-stage tokens by equation 20, instead of matching the
                 selected ones one-to-one.
-            nms_thresh: for per-class NMS on the detections; 1.0 turns it off, as in the paper.
             pooled_classifier: supplies the classes; the other heads then have a single logit.
-            precision: "fp32", or "bf16" or "fp16" for mixed precision.
-            folder: a saved model to take the weights from.
         """
-        super().__init__()
-        self.backbone = backbone
+        super().__init__(**common)
         self.neck = neck
         self.encoder = encoder
         self.first_stage = first_stage
@@ -89,21 +102,14 @@ class DAPE(nn.Module):
         self.one_to_many = OneToManyMatcher() if one_to_many else None
         self.one_to_one = HungarianMatcher()
         self.criterion = SetCriterion()
-        self.max_detections = max_detections
-        self.nms_thresh = nms_thresh
+        self.selector = selector
         self.pooled_classifier = pooled_classifier
-        self.class_names = tuple(class_names)
-        self.precision = precision
-        self.register_buffer("pixel_mean", torch.tensor(pixel_mean).view(-1, 1, 1), False)
-        self.register_buffer("pixel_std", torch.tensor(pixel_std).view(-1, 1, 1), False)
-        if folder:
-            load_weights(self, Path(folder))
 
     @classmethod
-    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
-        options = cfg.MODEL.DAPE
-        dim, num_queries = options.HIDDEN_DIM, options.NUM_QUERIES
-        num_classes = len(cfg.MODEL.CLASS_NAMES) or cfg.MODEL.NUM_CLASSES
+    def from_config(cls, cfg: CfgNode, class_agnostic: bool = False) -> dict[str, Any]:
+        """With `class_agnostic`, heads and denoising queries know a single class."""
+        options, common = cfg.MODEL.DAPE, super().from_config(cfg)
+        dim, num_queries, num_classes = options.HIDDEN_DIM, options.NUM_QUERIES, count_classes(cfg)
         shape = LayerShape(
             dim=dim,
             ffn_dim=options.FFN_DIM,
@@ -111,12 +117,13 @@ class DAPE(nn.Module):
             num_levels=options.NUM_LEVELS,
             num_points=options.NUM_POINTS,
         )
-        backbone = build_backbone(cfg)
-        channels = [spec.channels for spec in backbone.output_shape().values()]
+        channels = [spec.channels for spec in common["backbone"].output_shape().values()]
+        if cfg.MODEL.MASK_ON:  # the finest of several maps serves the masks alone
+            channels = channels[1:] or channels
         denoising, pooled = options.DENOISING_QUERIES, options.POOLED_CLASSIFIER
-        num_logits = 1 if pooled else num_classes
-        return {
-            "backbone": backbone,
+        num_labels = 1 if class_agnostic else num_classes
+        num_logits = 1 if pooled else num_labels
+        return common | {
             "neck": Neck(channels, dim, shape.num_levels),
             "encoder": Encoder(shape, options.ENCODER_LAYERS),
             "first_stage": FirstStage(
@@ -134,139 +141,84 @@ class DAPE(nn.Module):
             "decoder": Decoder(
                 shape, options.DECODER_LAYERS, num_logits, _position_encoder(options)
             ),
-            "denoiser": Denoiser(dim, num_classes, denoising) if denoising else None,
+            "denoiser": Denoiser(dim, num_labels, denoising) if denoising else None,
             "one_to_many": options.ONE_TO_MANY,
-            "pixel_mean": cfg.MODEL.PIXEL_MEAN,
-            "pixel_std": cfg.MODEL.PIXEL_STD,
-            "max_detections": cfg.TEST.DETECTIONS_PER_IMAGE,
-            "nms_thresh": cfg.TEST.NMS_THRESH,
+            "selector": Selector.from_config(cfg),
             "pooled_classifier": PooledClassifier(channels[0], num_classes) if pooled else None,
-            "class_names": cfg.MODEL.CLASS_NAMES,
-            "precision": resolve_precision(cfg.MODEL.PRECISION, cfg.MODEL.DEVICE),
-            "folder": cfg.MODEL.FOLDER,
         }
 
-    @property
-    def device(self) -> torch.device:
-        return self.pixel_mean.device
-
-    def class_parameters(self) -> list[str]:
-        """Names of the parameters whose first axis runs over the classes."""
+    def class_tensors(self) -> dict[str, int]:
         head = "pooled_classifier." if self.pooled_classifier else "class_head."
-        names = (name for name, _ in self.named_parameters())
-        return [name for name in names if head in name or "label_embedding." in name]
+        return {key: 0 for key in self.state_dict() if head in key or "label_embedding." in key}
 
-    def forward(self, inputs: Batch) -> dict[str, Tensor] | list[dict[str, Instances]]:
-        """
-        Args:
-            inputs: Detectron2's format. Each dict holds a (3, H, W) "image" or a frozen backbone's
-                (h, w, C) "features"; in training, "instances"; and optionally the "height" and
-                "width" that predicted boxes are scaled to.
-
-        Returns:
-            In training, the weighted losses. Otherwise one {"instances": Instances} an image,
-            with `pred_boxes`, `scores` and `pred_classes`, best first.
-        """
-        if self.training:
-            return self._losses(inputs)
-        predictions = self.predict(inputs)
-        return [
-            {"instances": self._detections(logits, boxes, _output_size(image))}
-            for logits, boxes, image in zip(predictions.logits, predictions.boxes, inputs)
-        ]
+    def detect(self, inputs: Batch) -> list[Instances]:
+        return self.selector(self.predict(inputs), inputs)
 
     def predict(self, inputs: Batch) -> Predictions:
         """The last decoder layer's (B, N, K) logits and (B, N, 4) normalised cxcywh boxes."""
+        return self.decode(self.encode(inputs)).layers.layer(-1)
+
+    def encode(self, inputs: Batch) -> Encoded:
         with autocast(self.precision, self.device):
-            encoded = self._encode(inputs)
-            _, proposals, queries = self._propose(encoded)
-            layers = self.decoder(
-                queries, proposals.boxes.detach(), encoded.memory, encoded.pyramid
-            )
-            return encoded.classify(Predictions(layers.logits[-1], layers.boxes[-1]))
+            backbone = self.feature_maps(inputs)
+            maps = backbone.maps[-len(self.neck.lateral) :]
+            levels = self.neck(maps)
+            shapes = [(x.shape[2], x.shape[3]) for x in levels]
+            pyramid = Pyramid.of(shapes, backbone.sizes, backbone.canvas, like=self.pixel_mean)
+            tokens = torch.cat([x.permute(0, 2, 3, 1).flatten(1, 2) for x in levels], dim=1)
+            memory = self.encoder(tokens, pyramid)
+            encoded = Encoded(backbone, memory, pyramid, self.first_stage(memory, pyramid))
+            return self._with_classifier(encoded, maps[0])
 
-    def _encode(self, inputs: Batch) -> Encoded:
-        if isinstance(self.backbone, FrozenViT):
-            # One image at a time, so that its features do not depend on the rest of the batch.
-            features = [
-                x["features"] if "features" in x else self.backbone.extract(x["image"])
-                for x in inputs
-            ]
-            dtype = self.pixel_mean.dtype if self.precision == "fp32" else DTYPES[self.precision]
-            maps = [pad_maps([x.to(self.device, dtype) for x in features])]
-            sizes, canvas = [x.shape[:2] for x in features], maps[0].shape[2:]
-        else:
-            images = ImageList.from_tensors(
-                [(x["image"].to(self.device) - self.pixel_mean) / self.pixel_std for x in inputs],
-                self.backbone.size_divisibility,
-            )
-            batch = images.tensor.contiguous(memory_format=torch.channels_last)
-            maps = list(self.backbone(batch).values())
-            sizes, canvas = images.image_sizes, batch.shape[2:]
-        levels = self.neck(maps)
-        pyramid = Pyramid.of(
-            [(x.shape[2], x.shape[3]) for x in levels], sizes, canvas, like=self.pixel_mean
-        )
-        tokens = torch.cat([x.permute(0, 2, 3, 1).flatten(1, 2) for x in levels], dim=1)
-        memory = self.encoder(tokens, pyramid)
-        class_map = self.pooled_classifier(maps[0]) if self.pooled_classifier else None
-        return Encoded(memory, pyramid, class_map)
+    def _with_classifier(self, encoded: Encoded, finest: Tensor) -> Encoded:
+        if self.pooled_classifier is None:
+            return encoded
+        class_map = self.pooled_classifier(finest)
+        classify = partial(add_pooled_logits, class_map=class_map, pyramid=encoded.pyramid)
+        return encoded._replace(classify=classify)
 
-    def _propose(self, encoded: Encoded) -> tuple[Predictions, Predictions, Tensor]:
-        """All tokens' predictions, the selected ones among them, and their content queries."""
-        memory, pyramid, _ = encoded
-        dense = encoded.classify(self.first_stage(memory, pyramid))
-        proposals = dense.gather(self.first_stage.select(dense))
-        return dense, proposals, self.query_sampler(memory, pyramid, proposals.boxes.detach())
-
-    def _losses(self, inputs: Batch) -> dict[str, Tensor]:
-        targets = Targets.from_instances([x["instances"] for x in inputs], like=self.pixel_mean)
+    def decode(self, encoded: Encoded, targets: Targets | None = None) -> Decoded:
+        """Select proposals and refine them, beside denoising queries for any `targets`."""
+        memory, pyramid = encoded.memory, encoded.pyramid
         with autocast(self.precision, self.device):
-            encoded = self._encode(inputs)
-            dense, proposals, queries = self._propose(encoded)
-            boxes, groups, num_queries = proposals.boxes.detach(), None, queries.shape[1]
-            noised = self.denoiser(targets) if self.denoiser else None
+            dense = encoded.classify(encoded.dense)
+            proposals = dense.gather(self.first_stage.select(dense))
+            boxes, groups = proposals.boxes.detach(), None
+            queries, num_queries = self.query_sampler(memory, pyramid, boxes), boxes.shape[1]
+            noised = self.denoiser(targets) if self.denoiser and targets else None
             if noised:
                 queries = torch.cat([noised.content, queries], dim=1)
                 boxes = torch.cat([noised.boxes, boxes], dim=1)
                 groups = noised.groups(num_queries)
-            layers = self.decoder(queries, boxes, encoded.memory, encoded.pyramid, groups)
-            layers = encoded.classify(layers)
+            layers = self.decoder(queries, boxes, memory, pyramid, groups, encoded.context)
+            denoised, layers = encoded.classify(layers).split(queries.shape[1] - num_queries)
+        return Decoded(dense, proposals, denoised, layers, noised)
 
-        num_objects = count_objects(inputs)
-        denoised, decoded = layers.split(queries.shape[1] - num_queries)
-        first = dense if self.one_to_many else proposals
-        first_matcher = self.one_to_many or self.one_to_one
+    def losses(self, inputs: Batch) -> dict[str, Tensor]:
+        targets = Targets.from_instances([x["instances"] for x in inputs], like=self.pixel_mean)
+        decoded = self.decode(self.encode(inputs), targets)
+        return self.box_losses(self.assign(decoded, targets, count_objects(inputs)), targets)
+
+    def assign(
+        self, decoded: Decoded, targets: Targets, count: float, extra_cost: Tensor | None = None
+    ) -> dict[str, Term]:
+        """Each group of predictions by its losses' suffix, for `count` objects."""
+        layers, noised = decoded.layers, decoded.noised
+        first = decoded.dense if self.one_to_many else decoded.proposals
         terms = {
-            "": (decoded, self.one_to_one(decoded, targets), num_objects),
-            "_first": (first, first_matcher(first, targets), num_objects),
+            "": Term(layers, self.one_to_one(layers, targets, extra_cost), count),
+            "_first": Term(first, (self.one_to_many or self.one_to_one)(first, targets), count),
         }
         if noised:
-            terms["_dn"] = (denoised, noised.assignment, num_objects * noised.num_groups)
+            terms["_dn"] = Term(decoded.denoised, noised.assignment, count * noised.num_groups)
+        return terms
+
+    def box_losses(self, terms: dict[str, Term], targets: Targets) -> dict[str, Tensor]:
         return {
             name + suffix: loss / divisor
             for suffix, (predictions, assignment, divisor) in terms.items()
             for name, loss in self.criterion(predictions, targets, assignment).items()
         }
-
-    def _detections(self, logits: Tensor, boxes: Tensor, size: tuple[int, int]) -> Instances:
-        """The best query-class pairs of one image, without a threshold."""
-        best, pairs = logits.flatten().topk(min(self.max_detections, logits.numel()))
-        corners = cxcywh_to_xyxy(boxes[pairs // logits.shape[1]]).clamp(0, 1)
-        classes = pairs % logits.shape[1]
-        detections = Instances(
-            size,
-            pred_boxes=Boxes(corners * corners.new_tensor([size[1], size[0]] * 2)),
-            scores=best.sigmoid(),
-            pred_classes=classes,
-        )
-        if self.nms_thresh < 1:
-            return detections[batched_nms(corners, best, classes, self.nms_thresh)]
-        return detections
-
-
-def _output_size(image: dict[str, Any]) -> tuple[int, int]:
-    return (image["height"], image["width"]) if "height" in image else image["image"].shape[1:]
 
 
 def _position_encoder(options: CfgNode) -> nn.Module | None:

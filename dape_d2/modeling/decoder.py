@@ -1,5 +1,7 @@
 """The one-to-one decoder with iterative box refinement."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -20,6 +22,9 @@ from .layers import (
 )
 from .position_encoder import AttentionBias, frozen_term
 from .pyramid import Pyramid
+
+# Updates the (B, N, C) queries after the self-attention of the layer with the given index.
+Context = Callable[[int, Tensor], Tensor]
 
 
 def _biased_attention(
@@ -100,6 +105,7 @@ class Decoder(nn.Module):
         memory: Tensor,
         pyramid: Pyramid,
         groups: Tensor | None = None,
+        context: Context | None = None,
     ) -> Predictions:
         """
         Args:
@@ -110,7 +116,7 @@ class Decoder(nn.Module):
         Returns:
             Every layer's predictions, stacked on a new first axis.
         """
-        logits, stages = [], [boxes]
+        logits, features, stages = [], [], [boxes]
         for index, layer in enumerate(self.layers):
             assert isinstance(layer, DecoderLayer)
             references = pyramid.to_levels(boxes.detach())
@@ -122,13 +128,18 @@ class Decoder(nn.Module):
                 if self.position_encoder is not None:
                     bias = self.position_encoder(stages[-2].detach(), stages[-1].detach())
             queries = layer.self_attention(queries, position, bias, groups)
+            if context:
+                queries = context(index, queries)
             queries = layer.cross(queries, position, references, memory, pyramid)
 
             # Equations 21 and 22. `boxes` keeps its gradient here, so that a layer's loss also
             # trains the refinement before it ("look forward twice").
             normed = self.norm(queries)
+            features.append(normed)
             logits.append(layer.class_head(normed))
             stages.append((layer.box_head(normed) + inverse_sigmoid(boxes)).sigmoid())
             if index + 1 < len(self.layers):
                 boxes = (layer.box_head(queries) + inverse_sigmoid(boxes.detach())).sigmoid()
-        return Predictions(torch.stack(logits), torch.stack(stages[1:]))
+        return Predictions(
+            torch.stack(logits), torch.stack(stages[1:]), features=torch.stack(features)
+        )

@@ -48,8 +48,9 @@ class Denoiser(nn.Module):
         negative = torch.arange(2, device=boxes.device)[:, None]
 
         redrawn = torch.rand(layout, device=boxes.device) < LABEL_NOISE
-        random_classes = torch.randint_like(classes, self.label_embedding.num_embeddings)
-        content = self.label_embedding(torch.where(redrawn, random_classes, classes))
+        num_labels = self.label_embedding.num_embeddings
+        labels = torch.where(redrawn, torch.randint_like(classes, num_labels), classes)
+        content = self.label_embedding(labels if num_labels > 1 else torch.zeros_like(labels))
 
         # Each corner moves by up to half a side for positives, and by half to one for negatives.
         shift = (torch.rand_like(boxes) + negative[..., None]) * (

@@ -41,7 +41,7 @@ class FirstStage(nn.Module):
         valid = ((anchors > 0.01) & (anchors < 0.99)).all(-1)
         features = self.norm(self.projection(memory))
         boxes = (self.box_head(features) + torch.logit(anchors, eps=0.01)).sigmoid()
-        return Predictions(self.class_head(features), boxes, valid)
+        return Predictions(self.class_head(features), boxes, valid, features)
 
     @torch.no_grad()
     def select(self, dense: Predictions) -> Tensor:

@@ -25,30 +25,38 @@ class PooledClassifier(nn.Linear):
 
     def forward(self, features: Tensor) -> Tensor:
         """(B, C, H, W) features -> (B, H, W, K) logits. Being linear, it commutes with pooling."""
-        tokens = features.permute(0, 2, 3, 1)
-        return widen(super().forward(F.layer_norm(tokens, tokens.shape[-1:])))
+        return widen(super().forward(normalised_tokens(features)))
+
+
+def normalised_tokens(features: Tensor) -> Tensor:
+    """(B, C, H, W) -> (B, H, W, C), each token with zero mean and unit variance."""
+    return F.layer_norm(features.permute(0, 2, 3, 1), features.shape[1:2])
 
 
 def add_pooled_logits(predictions: Predictions, class_map: Tensor, pyramid: Pyramid) -> Predictions:
-    """Add to (..., B, N, 1) logits the Gaussian-weighted mean of `class_map` over each box.
+    """Add to (..., B, N, 1) logits the mean of the (B, H, W, K) `class_map` over each box."""
+    pooled = pool_boxes(class_map, predictions.boxes.detach(), pyramid)
+    return predictions._replace(logits=predictions.logits + pooled)
 
-    `class_map` is (B, H, W, K), on the grid of the pyramid's first level.
+
+def pool_boxes(values: Tensor, boxes: Tensor, pyramid: Pyramid) -> Tensor:
+    """(..., B, N, K) Gaussian-weighted means over (..., B, N, 4) normalised cxcywh boxes.
+
+    `values` is (B, H, W, K), on the grid of the pyramid's first level.
     """
-    boxes = predictions.boxes.detach()
-    height, width, classes = class_map.shape[1:]
+    height, width, channels = values.shape[1:]
     valid_x, valid_y = pyramid.valid_ratios[:, 0].unbind(-1)
     across = _window(boxes[..., 0], boxes[..., 2], width, valid_x)
     down = _window(boxes[..., 1], boxes[..., 3], height, valid_y)
     # In pieces that stay in the cache; the first stage has a box for every token.
-    count = max(1, PIECE_SIZE * boxes.shape[-2] // (across.numel() * classes))
+    count = max(1, PIECE_SIZE * boxes.shape[-2] // (across.numel() * channels))
     step = count if boxes.is_cpu else boxes.shape[-2]
     with autocast("fp32", boxes.device):
         pieces = [
-            x[..., None, :] @ (y @ class_map.flatten(2)).unflatten(-1, (width, classes))
+            x[..., None, :] @ (y @ values.flatten(2)).unflatten(-1, (width, channels))
             for x, y in zip(across.split(step, -2), down.split(step, -2))
         ]
-    pooled = torch.cat(pieces, dim=-3).squeeze(-2)
-    return predictions._replace(logits=predictions.logits + pooled)
+    return torch.cat(pieces, dim=-3).squeeze(-2)
 
 
 def _window(centres: Tensor, sides: Tensor, size: int, valid_ratios: Tensor) -> Tensor:

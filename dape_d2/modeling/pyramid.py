@@ -69,10 +69,10 @@ class Pyramid:
         # A product is several times faster than masked_fill, whose CPU kernel is not vectorised.
         return tokens if self.padding is None else tokens * (~self.padding[..., None]).to(tokens)
 
-    def unflatten(self, tokens: Tensor) -> list[Tensor]:
-        """(B, S, C) tokens -> one (B, C, H, W) map a level."""
-        parts = tokens.transpose(1, 2).split([h * w for h, w in self.shapes], dim=2)
-        return [part.unflatten(2, shape) for part, shape in zip(parts, self.shapes)]
+    def finest(self, tokens: Tensor) -> Tensor:
+        """(B, S, C) tokens -> the first level's (B, C, H, W) map."""
+        height, width = self.shapes[0]
+        return tokens[:, : height * width].unflatten(1, (height, width)).permute(0, 3, 1, 2)
 
 
 def pad_maps(maps: Sequence[Tensor]) -> Tensor:
@@ -88,8 +88,8 @@ class Neck(nn.Module):
     def __init__(self, in_channels: Sequence[int], dim: int, num_levels: int) -> None:
         super().__init__()
         extra_channels = [in_channels[-1], *[dim] * num_levels][: num_levels - len(in_channels)]
-        self.lateral = nn.ModuleList(_projection(c, dim, kernel=1, stride=1) for c in in_channels)
-        self.extra = nn.ModuleList(_projection(c, dim, kernel=3, stride=2) for c in extra_channels)
+        self.lateral = nn.ModuleList(conv_norm(c, dim, kernel=1, stride=1) for c in in_channels)
+        self.extra = nn.ModuleList(conv_norm(c, dim, kernel=3, stride=2) for c in extra_channels)
 
     def forward(self, maps: Sequence[Tensor]) -> list[Tensor]:
         levels = [project(x) for project, x in zip(self.lateral, maps)]
@@ -100,7 +100,7 @@ class Neck(nn.Module):
         return levels
 
 
-def _projection(in_channels: int, dim: int, kernel: int, stride: int) -> nn.Module:
+def conv_norm(in_channels: int, dim: int, kernel: int, stride: int) -> nn.Module:
     conv = nn.Conv2d(in_channels, dim, kernel, stride, padding=kernel // 2, bias=False)
     nn.init.xavier_uniform_(conv.weight)
     return nn.Sequential(conv, nn.GroupNorm(dim // 8, dim))

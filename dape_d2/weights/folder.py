@@ -28,7 +28,7 @@ def weights_file(path: Path) -> Path:
 
 def save_model(model: Any, cfg: CfgNode, folder: Path) -> None:
     """Write everything that prediction needs. The manifest comes last and marks it complete."""
-    known = dape_defaults()
+    known = [*dape_defaults(), *model.config_sections]
     stored = CfgNode({key: node for key, node in cfg.clone().items() if key in known})
     stored.defrost()
     # Where and from what it was trained is no business of the machine that loads it.
@@ -62,9 +62,14 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def load_model_config(folder: str | Path, overrides: Sequence[str] = ()) -> CfgNode:
-    """The config under which `build_model` and `DefaultPredictor` give the saved model."""
+def load_model_config(
+    folder: str | Path, overrides: Sequence[str] = (), defaults: CfgNode | None = None
+) -> CfgNode:
+    """The config under which `build_model` and `DefaultPredictor` give the saved model.
+
+    Models of `fewshot`'s own architectures have further keys: use its function of this name.
+    """
     read_manifest(Path(folder))
-    cfg = load_config(Path(folder) / CONFIG, overrides)
+    cfg = load_config(Path(folder) / CONFIG, overrides, defaults)
     cfg.MODEL.FOLDER = str(folder)
     return cfg

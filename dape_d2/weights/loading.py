@@ -14,8 +14,8 @@ from ..errors import DapeError
 from . import relation_detr
 from .folder import WEIGHTS, backbone_hash, read_manifest
 
-# Parts that a config switch adds or removes; training may start from a model that differs in them.
-SWITCHED_PARTS = ("query_sampler.", "decoder.position_encoder.", "denoiser.")
+# Modules with `recognises`, `convert` and `class_names`, one for each other project's checkpoints.
+FOREIGN_FORMATS: list[Any] = [relation_detr]
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 
 
 def read_weights(path: Path) -> Weights:
-    """Read a model folder, a training checkpoint or one of Relation-DETR's checkpoints."""
+    """Read a model folder, a training checkpoint or one of the `FOREIGN_FORMATS`."""
     if path.name == WEIGHTS:
         path = path.parent
     if path.is_dir():
@@ -50,8 +50,10 @@ def read_weights(path: Path) -> Weights:
     tensors = content.get("model", content) if isinstance(content, dict) else None
     if not isinstance(tensors, dict):
         raise DapeError(f"{path} holds no state dict.")
-    if relation_detr.recognises(tensors):
-        return Weights(relation_detr.convert(tensors), relation_detr.class_names(tensors))
+    # Our own checkpoints name their classes.
+    for foreign in [] if "classes" in content else FOREIGN_FORMATS:
+        if foreign.recognises(tensors):
+            return Weights(foreign.convert(tensors), foreign.class_names(tensors))
     return Weights(tensors, content.get("classes", ()), content.get("backbone_hash"))
 
 
@@ -59,7 +61,7 @@ def load_weights(model: Any, path: Path, for_training: bool = False) -> None:
     """Load `path` into `model`, or refuse with the keys that do not fit.
 
     Class rows go to the model's class of the same name. With `for_training`, classes and
-    `SWITCHED_PARTS` that the file lacks keep their initial values; this is how a head grows.
+    `optional_parts` that the file lacks keep their initial values; this is how a head grows.
     """
     weights = read_weights(path)
     if weights.backbone_hash not in (None, backbone_hash(model)):
@@ -72,22 +74,32 @@ def load_weights(model: Any, path: Path, for_training: bool = False) -> None:
             raise DapeError(f"{path} was not trained on the classes {new}.")
         rows = [row for row, name in enumerate(model.class_names) if name not in new]
         source_rows = [weights.classes.index(model.class_names[row]) for row in rows]
-        for key in tensors.keys() & model.class_parameters():
-            if tensors[key].shape == (len(weights.classes), *own[key].shape[1:]):
-                grown = own[key].clone()
-                grown[rows] = tensors[key][source_rows].to(grown)
+        for key, spare in model.class_tensors().items():
+            # A class may have several rows, and a background row may follow the last class.
+            block = (len(own[key]) - spare) // len(model.class_names)
+            end = block * len(weights.classes)
+            if key in tensors and tensors[key].shape == (end + spare, *own[key].shape[1:]):
+                grown, source = own[key].clone(), tensors[key].to(own[key])
+                grown[_spread(rows, block)] = source[_spread(source_rows, block)]
+                grown[len(grown) - spare :] = source[end:]
                 tensors[key] = grown
 
-    excused = SWITCHED_PARTS if for_training else ()
+    def excused(key: str) -> bool:
+        return for_training and any(part in key for part in model.optional_parts)
+
     problems = {
-        "missing": [k for k in own if k not in tensors and not k.startswith(excused)],
-        "unexpected": [k for k in tensors if k not in own and not k.startswith(excused)],
+        "missing": [k for k in own if k not in tensors and not excused(k)],
+        "unexpected": [k for k in tensors if k not in own and not excused(k)],
         "wrong shape": [k for k in own if k in tensors and own[k].shape != tensors[k].shape],
     }
     if lines := [f"{kind}: {_abridge(keys)}" for kind, keys in problems.items() if keys]:
         raise DapeError("\n  ".join([f"{path} does not fit the configured model.", *lines]))
     if fresh := model.load_state_dict(tensors, strict=False).missing_keys:
         logger.info("Not in %s, so newly initialised: %s", path, _abridge(fresh))
+
+
+def _spread(classes: Sequence[int], block: int) -> list[int]:
+    return [block * index + row for index in classes for row in range(block)]
 
 
 def _abridge(keys: Sequence[str], limit: int = 5) -> str:

@@ -1,11 +1,10 @@
 """Key mapping for the ResNet checkpoints of xiuqhou/Relation-DETR."""
 
-import re
-
 from detectron2.data.datasets.builtin_meta import COCO_CATEGORIES
 from torch import Tensor
 
-# Applied in order, each to the result of the one before.
+from .keys import rename
+
 RENAMES = [
     (r"^backbone\.", "backbone.trunk."),
     (r"^neck\.convs\.([012])\.", r"neck.lateral.\1."),
@@ -30,7 +29,6 @@ RENAMES = [
     (r"\.linear2\.", ".ffn.layers.1."),
     (r"\.norm3\.", ".ffn_norm."),
     (r"\.norm2\.", ".self_attention.norm."),
-    (r"\.self_attn\.out_proj\.", ".self_attention.output."),
     (r"^decoder\.class_head\.(\d+)\.", r"decoder.layers.\1.class_head."),
     (r"^decoder\.bbox_head\.(\d+)\.", r"decoder.layers.\1.box_head."),
     (r"\.ref_point_head\.", ".position_mlp."),
@@ -38,7 +36,7 @@ RENAMES = [
     (r"\.position_relation_embedding\.pos_proj\.0\.", ".position_encoder.projection."),
 ]
 # The hybrid branch is a training aid that DAPE does not have.
-UNUSED = re.compile(r"^transformer\.hybrid_|^_classes_$|num_batches_tracked$")
+UNUSED = r"^transformer\.hybrid_|^_classes_$"
 
 
 def recognises(tensors: dict[str, Tensor]) -> bool:
@@ -47,19 +45,9 @@ def recognises(tensors: dict[str, Tensor]) -> bool:
 
 def convert(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Weights for `configs/coco/relation_r50.yaml`."""
-    result = {}
-    for key, tensor in tensors.items():
-        if UNUSED.search(key):
-            continue
-        for pattern, replacement in RENAMES:
-            key = re.sub(pattern, replacement, key)
-        if packed := re.fullmatch(r"(.+)\.self_attn\.in_proj_(weight|bias)", key):
-            for name, part in zip(("query_key", "value"), tensor.split(len(tensor) * 2 // 3)):
-                result[f"{packed[1]}.self_attention.{name}.{packed[2]}"] = part
-        else:
-            is_1x1_conv = key == "decoder.position_encoder.projection.weight"
-            result[key] = tensor.flatten(1) if is_1x1_conv else tensor
-    return result
+    conv = "decoder.position_encoder.projection.weight"
+    renamed = rename(tensors, RENAMES, UNUSED)
+    return {key: tensor.flatten(1) if key == conv else tensor for key, tensor in renamed.items()}
 
 
 def class_names(tensors: dict[str, Tensor]) -> list[str]:

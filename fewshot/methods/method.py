@@ -24,19 +24,32 @@ class Method(ABC):
         """Turn the base model into a detector of `shots.classes`."""
 
 
-def train(cfg: CfgNode, dataset: Dataset) -> None:
-    Trainer(cfg, dataset, resume=True, print_period=PRINT_PERIOD).train()
+def train(cfg: CfgNode, dataset: Dataset, trainer: type[Trainer] = Trainer) -> None:
+    trainer(cfg, dataset, resume=True, print_period=PRINT_PERIOD).train()
+
+
+def adapted_architecture(cfg: CfgNode) -> CfgNode:
+    """The config that builds the adapted model."""
+    cfg = cfg.clone()
+    cfg.MODEL.META_ARCHITECTURE = cfg.ADAPT.META_ARCHITECTURE or cfg.MODEL.META_ARCHITECTURE
+    return cfg
 
 
 def adaptation_config(cfg: CfgNode, shots: Dataset) -> CfgNode:
-    """The config for training on the shots: the `ADAPT` settings, on a cosine schedule."""
-    cfg = cfg.clone()
+    """The config for training on the shots, with the `ADAPT` settings in force."""
+    cfg = adapted_architecture(cfg)
     adapt, solver = cfg.ADAPT, cfg.SOLVER
-    steps = math.ceil(adapt.EPOCHS * len(shots.records) / adapt.IMS_PER_BATCH)
-    solver.MAX_ITER = max(steps, adapt.MIN_ITER)
-    solver.LR_SCHEDULER_NAME = "WarmupCosineLR"
+    steps = max(
+        math.ceil(adapt.EPOCHS * len(shots.records) / adapt.IMS_PER_BATCH),
+        adapt.ITER_PER_BOX * sum(len(record["annotations"]) for record in shots.records),
+        adapt.MIN_ITER,
+    )
+    solver.MAX_ITER = min(steps, adapt.MAX_ITER or steps)
+    solver.LR_SCHEDULER_NAME = "WarmupMultiStepLR" if adapt.DECAY_AT else "WarmupCosineLR"
+    solver.STEPS = (round(adapt.DECAY_AT * solver.MAX_ITER),)
     solver.IMS_PER_BATCH = adapt.IMS_PER_BATCH
     solver.BASE_LR = adapt.BASE_LR
     solver.LR_FACTORS = adapt.LR_FACTORS
     cfg.INPUT.RANDOM_FLIP = adapt.RANDOM_FLIP
+    cfg.SPARSE_RCNN.DEEP_SUPERVISION = adapt.DEEP_SUPERVISION
     return cfg

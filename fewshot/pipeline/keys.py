@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from detectron2.config import CfgNode
+from detectron2.modeling import META_ARCH_REGISTRY
 
 import dape_d2
+from dape_d2.config import dape_defaults
 from dape_d2.data.feature_cache import frozen_backbone
 from dape_d2.files import hash_file, hash_values
 from dape_d2.precision import resolve_precision
@@ -19,8 +21,7 @@ NO_EFFECT = (
     "DATALOADER.FEATURE_CACHE_GB",
     "SOLVER.CHECKPOINT_PERIOD",
 )
-ADAPTATION = ("ADAPT",)
-TESTING = ("TEST", "INPUT.MIN_SIZE_TEST", "INPUT.MAX_SIZE_TEST")
+TESTING = ("TEST", "INPUT.MIN_SIZE_TEST", "INPUT.MAX_SIZE_TEST", "COCO_RCNN.ASSIGNMENT_SEED")
 
 
 class ConfigKeys(NamedTuple):
@@ -36,14 +37,19 @@ def config_keys(cfg: CfgNode) -> ConfigKeys:
     model = settings["MODEL"]
     # What a setting stands for counts, not how it is spelt.
     model["PRECISION"] = resolve_precision(cfg.MODEL.PRECISION, cfg.MODEL.DEVICE)
-    for node, key in ((model, "WEIGHTS"), (model, "FOLDER"), (model["TIMM"], "FILE")):
+    files = [(model, "WEIGHTS"), (model, "FOLDER"), (model["TIMM"], "FILE")]
+    for node, key in [*files, (settings["COCO_RCNN"], "ENCODER_FILE")]:
         node[key] = node[key] and hash_file(weights_file(Path(node[key])))
     backbone = frozen_backbone(cfg)
     shared = (dape_d2.__version__, backbone and backbone.fingerprint)
+    # Methods with the same base architecture share its training, whatever their own sections hold.
+    architecture = META_ARCH_REGISTRY.get(cfg.MODEL.META_ARCHITECTURE)
+    read_by_base = [*dape_defaults(), *architecture.config_sections]
+    adaptation = tuple(section for section in settings if section not in read_by_base)
     return ConfigKeys(
         *(
             hash_values(shared, _without(settings, later))
-            for later in (ADAPTATION + TESTING, TESTING, ())
+            for later in (TESTING + adaptation, TESTING, ())
         )
     )
 

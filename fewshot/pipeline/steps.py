@@ -18,6 +18,7 @@ from dape_d2.weights import read_manifest
 from dape_d2.weights.folder import WEIGHTS
 
 from ..methods import Method
+from ..methods.method import adapted_architecture
 from ..protocol.benchmark import Benchmark
 from ..report.record import Conditions, Result
 from .stage import Stage
@@ -60,7 +61,7 @@ def score(
     folder: Path,
 ) -> None:
     model_folder = adapted.folder / MODEL_FOLDER
-    cfg = with_classes(cfg, read_manifest(model_folder)["classes"])
+    cfg = with_classes(adapted_architecture(cfg), read_manifest(model_folder)["classes"])
     cfg.MODEL.FOLDER = str(model_folder)
     evaluator = evaluate(cfg, build_model(cfg), benchmark.test, benchmark.metric)
     result = Result.of(

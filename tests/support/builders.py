@@ -2,10 +2,12 @@
 
 import torch
 from detectron2.modeling import build_model
-from detectron2.structures import Boxes, Instances
+from detectron2.structures import BitMasks, Boxes, Instances
+from detectron2.utils.events import EventStorage
 from PIL import Image
 
-from dape_d2.config import load_config, with_classes
+from dape_d2.config import with_classes
+from fewshot.config import load_config
 
 CPU_FP32 = ["MODEL.DEVICE", "cpu", "MODEL.PRECISION", "fp32"]
 # The lite preset on a small random ViT.
@@ -46,8 +48,29 @@ def image_input(height, width, num_objects=2):
         gt_boxes=Boxes(corners * torch.tensor([width, height] * 2)),
         gt_classes=torch.randint(3, (num_objects,)),
     )
+    instances.gt_masks = BitMasks(torch.zeros(num_objects, height, width))
+    for mask, (x0, y0, x1, y1) in zip(instances.gt_masks.tensor, instances.gt_boxes.tensor.long()):
+        mask[y0:y1, x0:x1] = True
     image = torch.randint(256, (3, height, width), dtype=torch.uint8)
     return {"image": image, "instances": instances}
+
+
+def check_trains_and_predicts(model, batch):
+    with EventStorage():
+        losses = model.train()(batch)
+    assert all(loss.isfinite() for loss in losses.values())
+    sum(losses.values()).backward()
+    for name, parameter in model.named_parameters():
+        # DistributedDataParallel needs a gradient for every trainable parameter.
+        assert not parameter.requires_grad or parameter.grad is not None, name
+        assert not parameter.requires_grad or parameter.grad.isfinite().all(), name
+    with torch.no_grad():
+        outputs = model.eval()(batch)
+    for image, output in zip(batch, outputs, strict=True):
+        instances = output["instances"]
+        assert instances.image_size == image["image"].shape[1:]
+        assert instances.pred_boxes.inside_box(instances.image_size, 1).all()
+        assert (instances.scores.diff() <= 0).all()
 
 
 def write_voc(folder, image_set, images, size=(64, 48)):

@@ -6,13 +6,13 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.testing import assert_close
 from typer.testing import CliRunner
 
-from dape_d2.bench import dape
-from dape_d2.bench.measure import Subject, summarise
+from dape_d2.bench.measure import SYSTEMS, Subject, summarise
 from dape_d2.bench.stored_memory import plot_stored_memory
 from dape_d2.bench.workload import Workload
 from dape_tools.cli import app
 
 peer = pytest.importorskip("dape_d2.bench.transformers")
+dape = SYSTEMS["dape"]()
 SMALL = Workload(height=224, width=256, batch=1, objects=2, device="cpu")
 
 

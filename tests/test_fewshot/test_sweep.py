@@ -5,13 +5,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from builders import CPU_FP32, SMALL_VIT
+from builders import CPU_FP32, SMALL_VIT, config, random_model
+from detectron2.engine import DefaultPredictor
 
+import fewshot
 from dape_d2 import DapeError
 from dape_d2.data.dataset import Dataset
+from dape_d2.data.mapper import read_image
 from dape_d2.evaluation import voc07_average_precision
 from dape_d2.files import hash_file
 from dape_d2.modeling import FrozenViT
+from dape_d2.weights import read_weights
 from fewshot.methods import finetune, method
 from fewshot.pipeline import steps
 from fewshot.pipeline.stage import with_ancestors
@@ -42,7 +46,7 @@ def trainings(monkeypatch):
     seen, train = [], method.train
     for module in (method, finetune):
         monkeypatch.setattr(
-            module, "train", lambda cfg, data: seen.append(data) or train(cfg, data)
+            module, "train", lambda cfg, data, *more: seen.append(data) or train(cfg, data, *more)
         )
     return seen
 
@@ -188,3 +192,65 @@ def test_mistakes_fail_before_any_work(sweep, change, cause):
     with pytest.raises(DapeError, match=cause):
         replace(sweep, **change).run()
     assert not sweep.out.exists()
+
+
+METHODS = ["finetune", "lora", "meta-dape", "sparse-rcnn", "coco-rcnn", "tfa"]
+
+
+def test_every_method_repeats_exactly_and_shares_a_base_model_where_it_can(sweep, tmp_path):
+    sweep = replace(sweep, methods=METHODS, seeds=[0])
+    again = replace(sweep, out=tmp_path / "b")
+    assert [result.conditions.method for result in sweep.run()] == METHODS
+    assert again.run() == sweep.run()
+    assert models(again) == models(sweep)
+    bases = [stage.parents[0].key for stage in sweep.stages]
+    assert [bases.index(key) for key in bases] == [0, 0, 2, 3, 3, 5]
+
+    image = read_image(sweep.benchmark.test.records[0], "BGR")
+    for stage in sweep.stages:
+        cfg = fewshot.load_model_config(stage.parents[1].folder / "model")
+        assert set(cfg.MODEL.CLASS_NAMES) == set(sweep.benchmark.train.classes)
+        assert DefaultPredictor(cfg)(image)["instances"].image_size == (128, 128)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "same"),
+    [
+        ("COCO_RCNN.ASSIGNMENT_SEED", "1", [True, True, False]),
+        ("COCO_RCNN.REGULARISER", "contrastive", [True, False, False]),
+        ("ADAPT.DEEP_SUPERVISION", "False", [True, False, False]),
+        ("SPARSE_RCNN.NUM_HEADS", "2", [False, False, False]),
+    ],
+)
+def test_an_ablation_reruns_only_what_depends_on_it(sweep, key, value, same):
+    first, second = (
+        replace(sweep, methods=["coco-rcnn"], overrides=[*BRIEF, *more]).stages[0]
+        for more in ([], [key, value])
+    )
+    pairs = zip((*first.parents, first), (*second.parents, second))
+    assert [a.key == b.key for a, b in pairs] == same
+
+
+def test_meta_dape_takes_new_classes_from_prototypes_alone(sweep):
+    sweep = replace(
+        sweep, methods=["meta-dape"], seeds=[0], overrides=[*BRIEF, "ADAPT.MIN_ITER", "0"]
+    )
+    sweep.run()
+    base, adapted = (read_weights(stage.folder / "model") for stage in sweep.stages[0].parents)
+    changed = {k for k, v in base.tensors.items() if not torch.equal(v, adapted.tensors[k])}
+    assert changed == {"bank.latest", "bank.prototypes"}
+    assert adapted.tensors["bank.prototypes"].any(1).tolist() == [True] * 9
+
+
+def test_given_weights_become_the_base_model_without_a_step(sweep, tmp_path):
+    cfg = config(classes=sweep.benchmark.split(1).base)
+    torch.save(
+        {"model": (weights := random_model(cfg).state_dict())}, file := tmp_path / "base.pth"
+    )
+    overrides = [*BRIEF, "SOLVER.MAX_ITER", "0"]
+    with pytest.raises(DapeError, match=r"no MODEL\.WEIGHTS"):
+        replace(sweep, overrides=overrides).run()
+    base = replace(sweep, overrides=[*overrides, "MODEL.WEIGHTS", str(file)]).stages[0].parents[0]
+    for _ in range(2):  # the second time, as if killed just before the stage was marked as done
+        base.produce(base.folder)
+    torch.testing.assert_close(read_weights(base.folder / "model").tensors, dict(weights))

@@ -3,7 +3,7 @@ import itertools
 import pytest
 import timm
 import torch
-from builders import SMALL_VIT, config, image_input, random_model
+from builders import SMALL_VIT, check_trains_and_predicts, config, image_input, random_model
 from detectron2.modeling import build_model
 from detectron2.structures import pairwise_iou
 from safetensors.torch import save_file
@@ -11,36 +11,9 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 from dape_d2 import DapeError, load_config
-from dape_d2.config import packaged_configs
 from dape_d2.modeling import deformable_attention, query_sampler
+from dape_d2.modeling.selection import Selector
 from dape_d2.ops import deform_attn_reference
-from fewshot.config import fewshot_defaults
-
-CONFIGS = sorted(str(p.relative_to(packaged_configs())) for p in packaged_configs().rglob("*.yaml"))
-
-
-def check_trains_and_predicts(model, batch):
-    losses = model.train()(batch)
-    sum(losses.values()).backward()
-    for name, parameter in model.named_parameters():
-        # DistributedDataParallel needs a gradient for every trainable parameter.
-        assert not parameter.requires_grad or parameter.grad.isfinite().all(), name
-    with torch.no_grad():
-        outputs = model.eval()(batch)
-    for image, output in zip(batch, outputs, strict=True):
-        instances = output["instances"]
-        assert instances.image_size == image["image"].shape[1:]
-        assert instances.pred_boxes.inside_box(instances.image_size, 1).all()
-        assert (instances.scores.diff() <= 0).all()
-
-
-@pytest.mark.parametrize("name", CONFIGS)
-def test_every_config_trains_and_predicts(name):
-    overrides = ["MODEL.TIMM.PRETRAINED", "False", "MODEL.DEVICE", "cpu"]
-    cfg = load_config(name, overrides, fewshot_defaults())
-    if "swin" in name:
-        cfg.MODEL.TIMM.KWARGS.update(embed_dim=24, depths=[2, 2, 2, 2])
-    check_trains_and_predicts(build_model(cfg), [image_input(70, 100), image_input(90, 50, 0)])
 
 
 @pytest.mark.parametrize(
@@ -92,7 +65,7 @@ def test_model_runs_on_the_fused_kernel_and_agrees_with_the_reference(monkeypatc
 def test_nms_removes_only_duplicates_of_the_same_class():
     model, image = random_model(config()), image_input(64, 96)
     every = model([image])[0]["instances"]
-    model.nms_thresh, kept = 0.3, []
+    model.selector, kept = Selector(30, nms_thresh=0.3), []
     overlaps = pairwise_iou(every.pred_boxes, every.pred_boxes)
     for index, label in enumerate(every.pred_classes):
         if not any(every.pred_classes[k] == label and overlaps[k, index] > 0.3 for k in kept):

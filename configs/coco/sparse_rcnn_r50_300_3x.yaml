@@ -1,0 +1,8 @@
+_BASE_: sparse_rcnn_r50_100_3x.yaml
+SPARSE_RCNN:
+  NUM_PROPOSALS: 300
+INPUT:
+  CROP:
+    ENABLED: true
+TEST:
+  DETECTIONS_PER_IMAGE: 300

@@ -1,0 +1,3 @@
+_BASE_: sparse-rcnn_paper.yaml
+ADAPT:
+  META_ARCHITECTURE: CoCoRCNN

@@ -1,0 +1,7 @@
+_BASE_: finetune_lite.yaml
+LORA:
+  RANK: 8
+  ALPHA: 16.0
+ADAPT:
+  BASE_LR: 0.0008
+  LR_FACTORS: [[pooled_classifier, 2.0]]

@@ -1,0 +1,4 @@
+_BASE_: finetune_paper.yaml
+ADAPT:
+  BASE_LR: 0.0002
+  LR_FACTORS: []

@@ -1,0 +1,46 @@
+# TFA's recipe for VOC, with the cosine classifier.
+_BASE_: ../base.yaml
+MODEL:
+  META_ARCHITECTURE: FasterRCNN
+  BACKBONE:
+    NAME: TimmFPN
+  TIMM:
+    NAME: resnet101.tv_in1k
+    OUT_INDICES: [1, 2, 3, 4]
+  ANCHOR_GENERATOR:
+    SIZES: [[32], [64], [128], [256], [512]]
+  RPN:
+    IN_FEATURES: [p2, p3, p4, p5, p6]
+    PRE_NMS_TOPK_TRAIN: 2000
+    PRE_NMS_TOPK_TEST: 1000
+    POST_NMS_TOPK_TRAIN: 1000
+  ROI_HEADS:
+    NAME: StandardROIHeads
+    IN_FEATURES: [p2, p3, p4, p5]
+  ROI_BOX_HEAD:
+    NAME: FastRCNNConvFCHead
+    NUM_FC: 2
+    POOLER_RESOLUTION: 7
+INPUT:
+  CROP:
+    ENABLED: false
+SOLVER:
+  OPTIMIZER: sgd
+  BASE_LR: 0.02
+  LR_FACTORS: []
+  WARMUP_ITERS: 100
+  STEPS: [12000, 16000]
+  MAX_ITER: 18000
+  CHECKPOINT_PERIOD: 1000
+  CLIP_GRADIENTS:
+    ENABLED: false
+ADAPT:
+  META_ARCHITECTURE: CosineFasterRCNN
+  EPOCHS: 0
+  ITER_PER_BOX: 200
+  MAX_ITER: 240000
+  DECAY_AT: 0.875
+  BASE_LR: 0.001
+  LR_FACTORS: [[box_predictor, 1.0], ["", 0.0]]
+TEST:
+  DETECTIONS_PER_IMAGE: 100

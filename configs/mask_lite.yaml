@@ -1,0 +1,23 @@
+# Mask-DAPE on a frozen DINOv2-S, for a few hundred images with small objects.
+_BASE_: lite.yaml
+MODEL:
+  META_ARCHITECTURE: MaskDAPE
+  MASK_ON: true
+  DAPE:
+    NUM_QUERIES: 100
+    ANCHOR_SIZE: 0.06
+  MASK_DAPE:
+    DIM: 16
+    NUM_POINTS: 256
+    BOX_SCALE: 1.25
+INPUT:
+  MIN_SIZE_TRAIN: [560]
+  MAX_SIZE_TRAIN: 784
+  MIN_SIZE_TEST: 560
+  MAX_SIZE_TEST: 784
+  RANDOM_FLIP: horizontal
+SOLVER:
+  IMS_PER_BATCH: 2
+  MAX_ITER: 4000
+TEST:
+  IMS_PER_BATCH: 1

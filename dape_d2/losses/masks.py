@@ -1,0 +1,136 @@
+"""Point-sampled mask losses and matching costs.
+
+Shapes: B images, N queries, G object slots, P points, D channels. Points are (x, y), normalised
+over the unpadded image.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..structures import BACKGROUND, Targets, enlarge
+
+
+class MaskFeatures(NamedTuple):
+    """One image's F_mask.
+
+    Attributes:
+        values: (h, w, D), padded.
+        extent: (2,) the share of its width and height that the image covers.
+    """
+
+    values: Tensor
+    extent: Tensor
+
+    def logits(self, embeddings: Tensor) -> Tensor:
+        """Equation 23: (n, D) -> (n, 1, h, w)."""
+        height, width, _ = self.values.shape
+        return (embeddings @ self.values.flatten(0, 1).T).view(len(embeddings), 1, height, width)
+
+
+def sample_points(maps: Tensor, points: Tensor) -> Tensor:
+    """Bilinear samples of (n, C, h, w) maps at (n, P, 2) points in [0, 1]: (n, C, P)."""
+    grid = 2 * points[:, None] - 1
+    return F.grid_sample(maps, grid, padding_mode="border", align_corners=False)[:, :, 0]
+
+
+def _look_up(masks: Tensor, objects: Tensor, points: Tensor) -> Tensor:
+    """(n, P): whether each point lies in the pixel set of its object among (G, H, W) masks."""
+    height, width = masks.shape[1:]
+    x, y = ((points[..., i] * n).long().clamp(0, n - 1) for i, n in enumerate((width, height)))
+    return masks[objects[:, None], y, x].to(points.dtype)
+
+
+def _dice(intersections: Tensor, totals: Tensor) -> Tensor:
+    return 1 - (2 * intersections + 1) / (totals + 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MaskCriterion:
+    """Binary cross-entropy and Dice on `num_points` points a mask.
+
+    Attributes:
+        oversampling, uncertain_share: that share of the points are those with logits nearest to
+            zero among `oversampling` times as many uniform draws. The rest are fresh draws.
+        box_scale: if positive, points lie in the object's box enlarged by this factor.
+    """
+
+    num_points: int = 12_544
+    oversampling: int = 3
+    uncertain_share: float = 0.75
+    box_scale: float = 0.0
+    bce_weight: float = 5.0
+    dice_weight: float = 5.0
+
+    def __call__(
+        self,
+        embeddings: Tensor,
+        features: Sequence[MaskFeatures],
+        truth: Sequence[Tensor],
+        targets: Targets,
+        assignment: Tensor,
+    ) -> dict[str, Tensor]:
+        """Weighted sums for (..., B, N, D) embeddings and each image's (G, H, W) boolean masks."""
+        assignments = assignment.expand(embeddings.shape[:-1]).unbind(-2)
+        logits, labels = [], []
+        for index, (vectors, slots) in enumerate(zip(embeddings.unbind(-3), assignments)):
+            matched, extent = slots != BACKGROUND, features[index].extent
+            maps, objects = features[index].logits(vectors[matched]), slots[matched]
+            points = self._draw_points(maps, extent, targets.boxes[index, objects])
+            logits.append(sample_points(maps, points * extent)[:, 0])
+            labels.append(_look_up(truth[index], objects, points))
+        logit, label = torch.cat(logits), torch.cat(labels)
+        bce = F.binary_cross_entropy_with_logits(logit, label, reduction="sum") / self.num_points
+        p = logit.sigmoid()
+        dice = _dice((p * label).sum(-1), (p + label).sum(-1)).sum()
+        return {"loss_mask": self.bce_weight * bce, "loss_dice": self.dice_weight * dice}
+
+    @torch.no_grad()
+    def cost(
+        self,
+        embeddings: Tensor,
+        features: Sequence[MaskFeatures],
+        truth: Sequence[Tensor],
+        targets: Targets,
+    ) -> Tensor:
+        """(..., B, G, N): both losses for every pair, on uniform points that an image shares."""
+        costs = []
+        for vectors, (values, extent), masks in zip(embeddings.unbind(-3), features, truth):
+            points = torch.rand(1, self.num_points, 2, device=values.device, dtype=values.dtype)
+            labels = _look_up(masks, torch.arange(len(masks), device=masks.device), points)
+            # Sampling is linear, so it can come before the product and no mask is ever made.
+            sampled = sample_points(values.permute(2, 0, 1)[None], points * extent)[0]
+            layers = [
+                self._pair_cost(x @ sampled, labels)
+                for x in vectors.reshape(-1, *vectors.shape[-2:])
+            ]
+            cost = torch.stack(layers).view(*vectors.shape[:-2], *layers[0].shape)
+            costs.append(F.pad(cost, (0, 0, 0, targets.valid.shape[1] - len(masks))))
+        return torch.stack(costs, dim=-3)
+
+    def _pair_cost(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """(N, P) logits and (G, P) labels -> (G, N)."""
+        bce = (F.softplus(logits).sum(-1) - labels @ logits.T) / self.num_points
+        p = logits.sigmoid()
+        dice = _dice(labels @ p.T, p.sum(-1) + labels.sum(-1, keepdim=True))
+        return self.bce_weight * bce + self.dice_weight * dice
+
+    @torch.no_grad()
+    def _draw_points(self, maps: Tensor, extent: Tensor, boxes: Tensor) -> Tensor:
+        def uniform(count: int) -> Tensor:
+            points = torch.rand(len(boxes), count, 2, device=boxes.device, dtype=boxes.dtype)
+            if not self.box_scale:
+                return points
+            centres, sides = enlarge(boxes, self.box_scale)[:, None].chunk(2, dim=-1)
+            return (centres + (points - 0.5) * sides).clamp(0, 1)
+
+        count = int(self.uncertain_share * self.num_points)
+        candidates = uniform(self.oversampling * self.num_points)
+        certainty = sample_points(maps, candidates * extent)[:, 0].abs()
+        hardest = certainty.topk(count, largest=False, sorted=False).indices
+        chosen = candidates.take_along_dim(hardest[..., None], dim=1)
+        return torch.cat([chosen, uniform(self.num_points - count)], dim=1)

@@ -1,0 +1,21 @@
+"""The few-shot methods' paper models as systems for `dape bench`."""
+
+from functools import partial
+
+from dape_d2.bench.dape import Model
+from dape_d2.bench.measure import SYSTEMS
+
+from .config import method_config
+from .methods.lora import LoraTrainer
+from .methods.method import adapted_architecture
+
+
+def _model(method: str) -> Model:
+    cfg = adapted_architecture(method_config(method, "paper"))
+    return Model(cfg, LoraTrainer) if method == "lora" else Model(cfg)
+
+
+ALL_SYSTEMS = SYSTEMS | {
+    method: partial(_model, method)
+    for method in ("lora", "meta-dape", "sparse-rcnn", "coco-rcnn", "tfa")
+}

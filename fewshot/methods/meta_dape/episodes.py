@@ -1,0 +1,82 @@
+"""Which classes an image is asked for, and with which supports.
+
+Shapes: B images, G object slots, K classes, W ways an episode, F a support's channels.
+"""
+
+import torch
+from detectron2.utils import comm
+from torch import Tensor, nn
+
+from dape_d2.structures import Targets
+
+BANK_SIZE = 16
+# The chance that a class in the image is asked for. The others teach that a mismatch is background.
+PRESENT_SHARE = 0.8
+
+
+def draw_classes(targets: Targets, num_classes: int, ways: int) -> Tensor:
+    """(B, W) distinct classes an image: most of those it shows, then random others."""
+    shape, device = (len(targets.classes), num_classes), targets.classes.device
+    present = torch.zeros(shape, device=device).scatter_add_(
+        1, targets.classes, targets.valid.float()
+    )
+    wanted = (present > 0) & (torch.rand(shape, device=device) < PRESENT_SHARE)
+    return (torch.rand(shape, device=device) + wanted).topk(min(ways, num_classes)).indices
+
+
+def limit_targets(targets: Targets, classes: Tensor) -> Targets:
+    """Equation 25: keep the objects of the (B, W) classes, labelled by their place among them."""
+    asked, places = (targets.classes[..., None] == classes[:, None]).max(-1)
+    valid = targets.valid & asked
+    order = valid.argsort(dim=1, descending=True, stable=True)
+    boxes = targets.boxes.take_along_dim(order[..., None], dim=1)
+    return Targets(places.gather(1, order), boxes, valid.gather(1, order))
+
+
+def group_classes(order: list[int], ways: int) -> list[tuple[list[int], int]]:
+    """Test episodes, each with the number of its classes that are new.
+
+    The last one is filled up from the first, so that all are as large as in training.
+    """
+    ways = min(ways, len(order))
+    return [
+        ((order + order)[start : start + ways], min(ways, len(order) - start))
+        for start in range(0, len(order), ways)
+    ]
+
+
+class SupportBank(nn.Module):
+    """The features of each class's latest training objects, and its prototype.
+
+    Drawing supports from here costs no pass of the encoder.
+
+    Attributes:
+        latest: (K, BANK_SIZE, F), newest first.
+        prototypes: (K, F).
+    """
+
+    latest: Tensor
+    prototypes: Tensor
+
+    def __init__(self, num_classes: int, dim: int) -> None:
+        super().__init__()
+        self.register_buffer("latest", torch.zeros(num_classes, BANK_SIZE, dim))
+        self.register_buffer("prototypes", torch.zeros(num_classes, dim))
+
+    def draw(self, classes: Tensor, max_shots: int) -> Tensor:
+        """(B, W, F): for each class, the mean of 1 to `max_shots` random supports."""
+        ranks = torch.rand(*classes.shape, BANK_SIZE, device=classes.device).argsort(-1)
+        chosen = (ranks <= torch.randint_like(classes, max_shots)[..., None])[..., None]
+        return (self.latest[classes] * chosen).sum(-2) / chosen.sum(-2)
+
+    def push(self, features: Tensor, classes: Tensor) -> None:
+        """Add (n, F) features of (n,) classes from every process."""
+        for part, labels in comm.all_gather((features.cpu(), classes.tolist())):
+            for feature, label in zip(part.to(self.latest), labels):
+                self.latest[label] = torch.cat([feature[None], self.latest[label, :-1]])
+        self.prototypes.copy_(self.latest.mean(1))
+
+    def fill(self, label: int, features: Tensor) -> None:
+        """Make (n, F) features a class's supports, and their mean its prototype."""
+        self.latest[label] = features[torch.arange(BANK_SIZE) % len(features)]
+        self.prototypes[label] = features.mean(0)

@@ -1,0 +1,28 @@
+"""Checks of this package's config values, so that a mistake does not wait for base training."""
+
+from detectron2.config import CfgNode
+from detectron2.modeling import META_ARCH_REGISTRY
+
+from dape_d2.errors import DapeError
+from dape_d2.validation import CHOICES, require_choice, require_multiple, require_positive
+
+from .methods.coco_rcnn.model import REGULARISERS
+
+POSITIVE = [
+    *("ADAPT.IMS_PER_BATCH", "ADAPT.BASE_LR", "LORA.RANK", "META.WAYS", "META.MAX_SHOTS"),
+    *(f"SPARSE_RCNN.{key}" for key in ("NUM_PROPOSALS", "NUM_HEADS", "DYNAMIC_DIM", "RESOLUTION")),
+    *("SPARSE_RCNN.ATTENTION_HEADS", "COCO_RCNN.TEMPERATURE", "COCO_RCNN.PROJECTION_DIM"),
+]
+
+
+def check_fewshot_config(cfg: CfgNode) -> None:
+    require_positive(cfg, *POSITIVE)
+    # Only Meta-DAPE can learn a class without a step.
+    if cfg.ADAPT.MIN_ITER or cfg.MODEL.META_ARCHITECTURE != "MetaDAPE":
+        require_positive(cfg, "ADAPT.MIN_ITER")
+    require_choice(cfg, "ADAPT.RANDOM_FLIP", CHOICES["INPUT.RANDOM_FLIP"])
+    require_choice(cfg, "ADAPT.META_ARCHITECTURE", ["", *(name for name, _ in META_ARCH_REGISTRY)])
+    require_choice(cfg, "COCO_RCNN.REGULARISER", list(REGULARISERS))
+    require_multiple(cfg, "SPARSE_RCNN.HIDDEN_DIM", 8, cfg.SPARSE_RCNN.ATTENTION_HEADS)
+    if cfg.COCO_RCNN.NEGATIVES < 0:
+        raise DapeError(f"COCO_RCNN.NEGATIVES is {cfg.COCO_RCNN.NEGATIVES}, but counts encodings.")

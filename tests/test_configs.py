@@ -1,0 +1,61 @@
+import itertools
+
+import pytest
+from builders import check_trains_and_predicts, image_input
+from detectron2.modeling import build_model
+
+from dape_d2.config import packaged_configs
+from fewshot.config import load_config, method_config
+from fewshot.methods import load_method
+from fewshot.methods.lora import add_adapters
+from fewshot.methods.method import adapted_architecture
+
+CONFIGS = sorted(str(p.relative_to(packaged_configs())) for p in packaged_configs().rglob("*.yaml"))
+METHODS = ["finetune", "lora", "meta-dape", "sparse-rcnn", "coco-rcnn", "tfa"]
+
+
+def shrunk(name):
+    """Random, shallow backbones and fewer proposals; every other setting as shipped."""
+    cfg = load_config(name, ["MODEL.TIMM.PRETRAINED", "False", "MODEL.DEVICE", "cpu"])
+    network = cfg.MODEL.TIMM
+    if "swin" in network.NAME:
+        network.KWARGS.update(embed_dim=24, depths=[2, 2, 2, 2])
+    elif "dinov2" in network.NAME:
+        network.KWARGS.update(depth=1)
+    elif cfg.MODEL.TIMM.FREEZE_NORM:
+        network.KWARGS.update(layers=[1, 1, 1, 1])
+    cfg.SPARSE_RCNN.NUM_PROPOSALS = min(cfg.SPARSE_RCNN.NUM_PROPOSALS, 20)
+    cfg.MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE = cfg.MODEL.RPN.POST_NMS_TOPK_TEST = 32
+    cfg.MODEL.MASK_DAPE.NUM_POINTS = min(cfg.MODEL.MASK_DAPE.NUM_POINTS, 500)
+    cfg.MODEL.NUM_CLASSES = 7
+    return cfg
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_every_config_trains_and_predicts(name):
+    cfg = shrunk(name)
+    model = build_model(adapted_architecture(cfg))
+    if "lora" in name:
+        add_adapters(model, cfg.LORA.TARGETS, cfg.LORA.RANK, cfg.LORA.ALPHA)
+    check_trains_and_predicts(model, [image_input(70, 100), image_input(90, 50, 0)])
+
+
+@pytest.mark.parametrize(
+    "name", ["mask_lite.yaml", *(f"fewshot/{method}_tiny.yaml" for method in METHODS[2:])]
+)
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("counts", [(0, 0), (40, 1)])
+def test_empty_and_crowded_images(name, precision, counts):
+    cfg = adapted_architecture(shrunk(name))
+    cfg.MODEL.PRECISION = precision
+    check_trains_and_predicts(build_model(cfg), [image_input(64, 64, count) for count in counts])
+
+
+@pytest.mark.parametrize(
+    ("method", "preset"), [*itertools.product(METHODS, ["paper", "lite", "tiny"])]
+)
+def test_each_method_has_its_presets(method, preset):
+    if (method, preset) != ("tfa", "lite"):
+        frozen = method_config(method, preset).MODEL.BACKBONE.NAME == "FrozenViT"
+        assert frozen == (preset == "lite")
+    assert callable(load_method(method).adapt)
