@@ -26,15 +26,9 @@ Scores = dict[str, Any]
 def train_and_score(cfg: CfgNode, resume: bool = False) -> Scores:
     if not cfg.DATASETS.TRAIN:
         raise DapeError("DATASETS.TRAIN names no data set.")
-    dataset = concatenate([load_dataset(name, cfg.DATASETS.IMAGES) for name in cfg.DATASETS.TRAIN])
+    dataset = concatenate([_load(cfg, name) for name in cfg.DATASETS.TRAIN])
     # Read first, so that a mistake in them does not wait for the end of training.
-    tests = {
-        name: load_dataset(name, cfg.DATASETS.IMAGES).select(dataset.classes)
-        for name in cfg.DATASETS.TEST
-    }
-    if cfg.MODEL.MASK_ON:
-        for data in (dataset, *tests.values()):
-            check_masks(data)
+    tests = {name: _load(cfg, name).select(dataset.classes) for name in cfg.DATASETS.TEST}
     trainer = Trainer(cfg, dataset, resume)
     scores: Scores = {}
 
@@ -50,7 +44,7 @@ def train_and_score(cfg: CfgNode, resume: bool = False) -> Scores:
 
 def score_only(cfg: CfgNode, resume: bool = False) -> Scores:
     """Score `MODEL.WEIGHTS` or `MODEL.FOLDER`, or with `resume` the last checkpoint of a run."""
-    tests = {name: load_dataset(name, cfg.DATASETS.IMAGES) for name in cfg.DATASETS.TEST}
+    tests = {name: _load(cfg, name) for name in cfg.DATASETS.TEST}
     if not tests:
         raise DapeError("DATASETS.TEST names no data set.")
     last = AtomicCheckpointer(None, cfg.OUTPUT_DIR).get_checkpoint_file() if resume else ""
@@ -68,6 +62,13 @@ def score_only(cfg: CfgNode, resume: bool = False) -> Scores:
     model = build_model(cfg)
     load_weights(model, Path(source))
     return _score(cfg, model, tests)
+
+
+def _load(cfg: CfgNode, name: str) -> Dataset:
+    dataset = load_dataset(name, cfg.DATASETS.IMAGES)
+    if cfg.MODEL.MASK_ON:
+        check_masks(dataset)
+    return dataset
 
 
 def _score(cfg: CfgNode, model: Any, tests: dict[str, Dataset]) -> Scores:

@@ -17,18 +17,27 @@ from ..errors import DapeError
 from .folded_norm import fold_frozen_norms
 
 
-def create_timm_model(name: str, pretrained: bool, file: str, **kwargs: Any) -> Any:
-    """Build a timm network with weights from `file`, else from the hub if `pretrained`."""
+def create_timm_model(
+    name: str,
+    pretrained: bool,
+    file: str,
+    keys: tuple[str, str] = ("MODEL.TIMM.NAME", "MODEL.TIMM.FILE"),
+    **kwargs: Any,
+) -> Any:
+    """Build a timm network with weights from `file`, else from the hub if `pretrained`.
+
+    `keys` are the settings that `name` and `file` came from, for errors to cite.
+    """
     if file:
         if not Path(file).is_file():
-            raise DapeError(f"{file}: no such file (MODEL.TIMM.FILE).")
+            raise DapeError(f"{file}: no such file ({keys[1]}).")
         kwargs["pretrained_cfg_overlay"] = {"file": file}
     try:
         return timm.create_model(name, pretrained=pretrained or bool(file), **kwargs)
     except Exception as error:  # timm passes on the errors of several hub and file libraries
         raise DapeError(
             f"Cannot load the backbone {name} from {file or 'the hub'}: {error}\n"
-            "MODEL.TIMM.NAME names a timm model and MODEL.TIMM.FILE a local copy of its weights."
+            f"{keys[0]} names a timm model and {keys[1]} a local copy of its weights."
         ) from error
 
 

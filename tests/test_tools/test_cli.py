@@ -3,20 +3,28 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from builders import write_voc
+import torch
+from builders import config, random_model, write_voc
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.data.datasets import register_coco_instances
 from typer import BadParameter
 from typer.testing import CliRunner
 
 from dape_d2.data.coco import to_coco
-from dape_d2.data.dataset import data_root
+from dape_d2.data.dataset import Dataset, data_root
+from dape_d2.data.mapper import ground_truth
 from dape_d2.data.voc import VOC_CLASSES
+from dape_d2.engine.inference import evaluate
+from dape_d2.evaluation import voc07_average_precision
+from dape_d2.structures import xyxy_to_cxcywh
+from dape_d2.weights import save_model
 from dape_tools import train_net
 from dape_tools.arguments import parse_seeds, parse_sweep
 from dape_tools.cli import app
+from fewshot.protocol.registry import BENCHMARKS
 
 TOOLS = Path(__file__).parents[2] / "tools"
 
@@ -128,3 +136,45 @@ def test_eval_only_reproduces_the_scores_after_training(shapes, tmp_path, capsys
     assert scores("--eval-only", *options, "MODEL.WEIGHTS", str(out / "model")) == expected
     with pytest.raises(SystemExit, match="no weights to evaluate"):
         scores("--eval-only", *options)
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+@pytest.fixture
+def small_demo(shapes, monkeypatch):
+    test = Dataset(shapes.classes, shapes.records[:4])
+    benchmark = SimpleNamespace(test=test, metric=voc07_average_precision)
+    monkeypatch.setitem(BENCHMARKS, "demo", lambda: benchmark)
+    return benchmark
+
+
+def test_heads_ends_with_the_models_own_score(small_demo, tmp_path):
+    cfg = config(name="fewshot/sparse-rcnn_tiny.yaml", classes=small_demo.test.classes)
+    cfg.MODEL.PRECISION = "fp32"
+    model = random_model(cfg)
+    # Proposals on the objects, so that an untrained model scores above zero.
+    boxes = torch.cat([ground_truth(record).gt_boxes.tensor for record in small_demo.test.records])
+    model.proposal_boxes.data[: len(boxes)] = xyxy_to_cxcywh(boxes / 128)
+    for head in model.heads:
+        head.box_head.weight.data *= 0.1
+    save_model(model, cfg, tmp_path)
+    rows = json.loads(invoke("heads", tmp_path, "demo", "--json").stdout)
+    expected = evaluate(cfg, model, small_demo.test, small_demo.metric).evaluate()["bbox"]
+    assert [row["head"] for row in rows] == [1, 2, 3]
+    assert 0 < rows[2]["AP"] == expected["AP"] != rows[0]["AP"]
+    assert rows[0]["degraded"] is None
+    assert 0 < rows[1]["degraded"] <= 100
+    assert "degraded" in invoke("heads", tmp_path, "demo").stdout
+    assert "no DAPE queries" in invoke("plot", "queries", tmp_path, "demo", "--out", "q.png").output
+
+
+def test_query_plot_never_replaces_a_file(small_demo, tmp_path):
+    cfg = config(classes=small_demo.test.classes)
+    save_model(random_model(cfg), cfg, tmp_path)
+    command = ("plot", "queries", tmp_path, "demo", "--out", tmp_path / "queries.svg")
+    assert "With SQS" in invoke(*command).stdout
+    assert "<svg" in (tmp_path / "queries.svg").read_text()
+    assert "exists" in invoke(*command).output
+    assert "not a Sparse" in invoke("heads", tmp_path, "demo").output

@@ -1,6 +1,5 @@
 """Class encodings: a frozen ImageNet network's mean features of each class's shots."""
 
-import timm
 import torch
 from detectron2.config import CfgNode
 from torch import Tensor, nn
@@ -8,12 +7,13 @@ from torch.nn import functional as F
 
 from dape_d2.data.dataset import Dataset, xyxy
 from dape_d2.data.mapper import read_image
-from dape_d2.errors import DapeError
 from dape_d2.modeling.backbones import create_timm_model
 from dape_d2.modeling.layers import MLP
 from dape_d2.progress import track
 
 from ..supports import support_records
+
+KEYS = ("COCO_RCNN.ENCODER", "COCO_RCNN.ENCODER_FILE")
 
 
 class ClassEncodings(nn.Module):
@@ -27,10 +27,8 @@ class ClassEncodings(nn.Module):
 
     def __init__(self, num_classes: int, network: str, dim: int) -> None:
         super().__init__()
-        if not timm.is_model(network):
-            raise DapeError(f"COCO_RCNN.ENCODER is {network!r}, which is no timm model.")
         with torch.device("meta"):
-            channels = create_timm_model(network, False, "").head_hidden_size
+            channels = create_timm_model(network, False, "", KEYS).head_hidden_size
         self.register_buffer("means", torch.zeros(num_classes, channels))
         self.mlp = MLP(channels, dim, dim)
         # Adaptation starts from the base model's proposals.
@@ -42,7 +40,7 @@ class ClassEncodings(nn.Module):
 
     def compute(self, options: CfgNode, dataset: Dataset) -> None:
         network = create_timm_model(
-            options.ENCODER, options.ENCODER_PRETRAINED, options.ENCODER_FILE, num_classes=0
+            options.ENCODER, options.ENCODER_PRETRAINED, options.ENCODER_FILE, KEYS, num_classes=0
         )
         network, recipe = network.eval().to(self.means), network.pretrained_cfg
         mean, std = (255 * self.means.new_tensor(recipe[k])[:, None, None] for k in ("mean", "std"))
