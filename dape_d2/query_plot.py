@@ -13,12 +13,13 @@ from .data.dataset import Record
 from .data.mapper import Mapper, ground_truth, read_image
 from .errors import DapeError
 from .files import atomic_path
-from .modeling import DAPE
+from .modeling import DAPE, MaskDAPE
 from .progress import track
 
 OBJECTS, TOKENS, SHIFTED = "Object centres", "Without SQS", "With SQS"
 COLOURS = {OBJECTS: "limegreen", TOKENS: "tab:blue", SHIFTED: "tab:red"}
-BINS = np.linspace(0, 1, 33)
+# Few, since finer bins would alias with the grid of tokens.
+BINS = np.linspace(0, 1, 13)
 
 # Normalised (n, 2) points as (x, y), under each of the three names.
 Points = dict[str, np.ndarray]
@@ -38,8 +39,8 @@ def query_positions(model: DAPE, image: Record, record: Record) -> Points:
 
 def plot_queries(cfg: CfgNode, model: Any, records: list[Record], path: Path) -> dict[str, float]:
     """Draw the figure, and return the mean distances from an object to its nearest query."""
-    if not isinstance(model, DAPE):
-        raise DapeError(f"{model.folder} is a {type(model).__name__}, which has no DAPE queries.")
+    if type(model) not in (DAPE, MaskDAPE):
+        raise DapeError(f"{model.folder} is a {type(model).__name__}, not a DAPE or Mask-DAPE.")
     if not (records := [record for record in records if len(ground_truth(record))]):
         raise DapeError("None of the images shows one of the model's classes.")
     mapper = Mapper.from_config(cfg, is_train=False)

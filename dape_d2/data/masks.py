@@ -51,6 +51,20 @@ def _rasterise(polygons: list[np.ndarray], size: tuple[int, int]) -> Rle:
     return mask_util.merge(mask_util.frPyObjects([p.ravel().tolist() for p in polygons], *size))
 
 
+def _decompress(code: str | bytes) -> list[int]:
+    """Signed groups of five bits; from the fourth run on, differences from two runs before."""
+    runs: list[int] = []
+    value = shift = 0
+    for byte in code.encode() if isinstance(code, str) else code:
+        bits = byte - ord("0")
+        value, shift = value | (bits & 31) << shift, shift + 5
+        if not bits & 32:
+            value -= (1 << shift) if bits & 16 else 0
+            runs.append(value + (runs[-2] if len(runs) > 2 else 0))
+            value = shift = 0
+    return runs
+
+
 def _parse(annotation: Record, record: Record) -> Rle | list[np.ndarray]:
     """A compressed code, or (n, 2) polygons. pycocotools itself checks nothing."""
     shape, size = annotation.get("segmentation") or [], [record["height"], record["width"]]
@@ -58,11 +72,11 @@ def _parse(annotation: Record, record: Record) -> Rle | list[np.ndarray]:
         if isinstance(shape, dict):
             if list(shape["size"]) != size:
                 raise ValueError(f"its size is {shape['size']}, but the image's is {size}")
-            if not isinstance(shape["counts"], list):
-                return shape
-            if sum(shape["counts"]) != size[0] * size[1]:
+            runs = shape["counts"]
+            runs = _decompress(runs) if isinstance(runs, str | bytes) else list(runs)
+            if sum(runs) != size[0] * size[1] or min(runs) < 0:
                 raise ValueError("its runs do not add up to the image")
-            return mask_util.frPyObjects(shape, *size)
+            return mask_util.frPyObjects({"size": size, "counts": runs}, *size)
         polygons = [np.reshape([*map(finite, polygon)], (-1, 2)) for polygon in shape]
         # Fewer than three points enclose nothing, and pycocotools would read two as a box.
         if not (polygons := [polygon for polygon in polygons if len(polygon) > 2]):

@@ -34,7 +34,8 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
         for (factor, decay), members in groups.items()
     ]
     if solver.OPTIMIZER == "sgd":
-        return torch.optim.SGD(options, momentum=solver.MOMENTUM, fused=True)
+        # Not fused: that leaves its momentum uninitialised if fp16 overflows in the first step.
+        return torch.optim.SGD(options, momentum=solver.MOMENTUM)
     return torch.optim.AdamW(options, fused=True)
 
 

@@ -78,11 +78,10 @@ class Trainer(TrainerBase):
     def build_model(self, cfg: CfgNode) -> Any:
         return build_model(cfg)
 
-    def final_model(self) -> Any:
-        """The model to save, once training has ended."""
+    def finish_model(self) -> None:
+        """Give the model its final form, in every process, before it is scored and saved."""
         with inference_context(self.model), torch.no_grad():
             self.model.after_training(self.cfg, self.dataset)
-        return self.model
 
     def _initialise(self, resume: bool) -> int:
         """Load the weights to start from, and return the first iteration."""
@@ -99,7 +98,8 @@ class Trainer(TrainerBase):
                 "Set another OUTPUT_DIR, or delete this one."
             )
         if self.cfg.MODEL.WEIGHTS:
-            load_weights(self.model, Path(self.cfg.MODEL.WEIGHTS), for_training=True)
+            may_grow = self.max_iter > 0 or self.model.learns_without_steps
+            load_weights(self.model, Path(self.cfg.MODEL.WEIGHTS), for_training=may_grow)
         elif not (self.max_iter or self.cfg.MODEL.FOLDER):
             raise DapeError("SOLVER.MAX_ITER is 0, and there are no MODEL.WEIGHTS to save.")
         return 0
@@ -123,10 +123,17 @@ class Trainer(TrainerBase):
         if self.start_iter < self.max_iter:
             self.model.train()
             super().train(self.start_iter, self.max_iter)
+        else:
+            self.finish_model()
         if comm.is_main_process():
             if not self.checkpointer.has_checkpoint():  # a run of no steps must be resumable too
                 self.checkpointer.save("model_final", iteration=-1)
-            save_model(self.final_model(), self.cfg, self.output_dir / MODEL_FOLDER)
+            save_model(self.model, self.cfg, self.output_dir / MODEL_FOLDER)
+
+    def after_train(self) -> None:
+        if self.iter == self.max_iter:  # it is also called after an error
+            self.finish_model()
+        super().after_train()
 
     def run_step(self) -> None:
         start = time.perf_counter()

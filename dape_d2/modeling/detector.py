@@ -51,10 +51,12 @@ class Detector(nn.Module, metaclass=_LoadsFolder):
     Attributes:
         config_sections: top-level config nodes, beyond DAPE's, that a saved model must keep.
         optional_parts: training may start from weights that lack, or add, keys holding these.
+        learns_without_steps: whether `before_training` alone makes new classes usable.
     """
 
     config_sections: tuple[str, ...] = ()
     optional_parts: tuple[str, ...] = ()
+    learns_without_steps = False
     pixel_mean: Tensor
     pixel_std: Tensor
 

@@ -63,9 +63,9 @@ class LoraTrainer(Trainer):
         add_adapters(model, cfg.LORA.TARGETS, cfg.LORA.RANK, cfg.LORA.ALPHA)
         return model
 
-    def final_model(self) -> Any:
+    def finish_model(self) -> None:
         merge_adapters(self.model)
-        return super().final_model()
+        super().finish_model()
 
 
 METHOD = Finetune(LoraTrainer)

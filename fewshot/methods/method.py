@@ -51,5 +51,5 @@ def adaptation_config(cfg: CfgNode, shots: Dataset) -> CfgNode:
     solver.BASE_LR = adapt.BASE_LR
     solver.LR_FACTORS = adapt.LR_FACTORS
     cfg.INPUT.RANDOM_FLIP = adapt.RANDOM_FLIP
-    cfg.SPARSE_RCNN.DEEP_SUPERVISION = adapt.DEEP_SUPERVISION
+    cfg.SPARSE_RCNN.DEEP_SUPERVISION &= adapt.DEEP_SUPERVISION
     return cfg

@@ -8,7 +8,6 @@ from detectron2.config import CfgNode
 from detectron2.modeling import META_ARCH_REGISTRY
 
 import dape_d2
-from dape_d2.config import dape_defaults
 from dape_d2.data.feature_cache import frozen_backbone
 from dape_d2.files import hash_file, hash_values
 from dape_d2.precision import resolve_precision
@@ -21,6 +20,8 @@ NO_EFFECT = (
     "DATALOADER.FEATURE_CACHE_GB",
     "SOLVER.CHECKPOINT_PERIOD",
 )
+# Base training reads these only where its architecture does.
+METHOD_SECTIONS = ("ADAPT", "LORA", "META", "SPARSE_RCNN", "COCO_RCNN", "TFA")
 TESTING = ("TEST", "INPUT.MIN_SIZE_TEST", "INPUT.MAX_SIZE_TEST", "COCO_RCNN.ASSIGNMENT_SEED")
 
 
@@ -44,8 +45,7 @@ def config_keys(cfg: CfgNode) -> ConfigKeys:
     shared = (dape_d2.__version__, backbone and backbone.fingerprint)
     # Methods with the same base architecture share its training, whatever their own sections hold.
     architecture = META_ARCH_REGISTRY.get(cfg.MODEL.META_ARCHITECTURE)
-    read_by_base = [*dape_defaults(), *architecture.config_sections]
-    adaptation = tuple(section for section in settings if section not in read_by_base)
+    adaptation = tuple(name for name in METHOD_SECTIONS if name not in architecture.config_sections)
     return ConfigKeys(
         *(
             hash_values(shared, _without(settings, later))

@@ -77,7 +77,7 @@ class Sweep:
         adapted_classes = classes.novel if self.setting == "novel" else classes.base + classes.novel
         folder, data_key = self.out / f"split{split}", benchmark.train.fingerprint
 
-        _refuse_leaked_classes(cfg, classes.novel)
+        _refuse_leaked_classes(cfg, classes.novel, len(self.splits))
         training_stage = partial(Stage, product=steps.MODEL_FILE, scratch=steps.CHECKPOINTS)
 
         # Images with novel objects stay in; only those boxes go.
@@ -126,7 +126,13 @@ class Sweep:
             )
 
 
-def _refuse_leaked_classes(cfg: CfgNode, novel: Sequence[str]) -> None:
+def _refuse_leaked_classes(cfg: CfgNode, novel: Sequence[str], num_splits: int) -> None:
     for source in filter(None, (cfg.MODEL.WEIGHTS, cfg.MODEL.FOLDER)):
-        if seen := [name for name in read_weights(Path(source)).classes if name in novel]:
+        known = read_weights(Path(source)).classes
+        if not known and num_splits > 1:
+            raise DapeError(
+                f"{source} does not name its classes, and one split's base classes are another's "
+                "novel ones. Run only the split that it was trained for."
+            )
+        if seen := [name for name in known if name in novel]:
             raise DapeError(f"{source} was trained on the novel classes {seen}.")

@@ -69,11 +69,20 @@ def test_masks_follow_pixels_through_augmentation(tmp_path, kind):
         ([[*POLYGON, "nan", 1]], "not finite"),
         ({"size": [64, 48], "counts": [3072]}, "size"),
         ({"size": [48, 64], "counts": [5000]}, "add up"),
+        ({"size": [48, 64], "counts": [4000, -928]}, "add up"),
+        ({"size": [48, 64], "counts": SEGMENTATIONS["string"]["counts"][:20]}, "add up"),
+        ({"size": [48, 64], "counts": None}, "None"),
     ],
 )
 def test_unusable_masks_are_named(tmp_path, segmentation, cause):
     with pytest.raises(DapeError, match=rf"l\.png.*{cause}"):
         check_masks(write_data(tmp_path, {"segmentation": segmentation}))
+
+
+@given(height=st.integers(1, 90), width=st.integers(1, 90), density=st.floats(0, 1))
+def test_any_compressed_mask_is_read_back(height, width, density):
+    code = encode(torch.rand(height, width).numpy() < density)
+    assert to_rle({"segmentation": code}, {"height": height, "width": width}) == code
 
 
 def test_evaluator_scores_masks_apart_from_boxes_and_ignores_crowds(tmp_path):

@@ -254,3 +254,10 @@ def test_given_weights_become_the_base_model_without_a_step(sweep, tmp_path):
     for _ in range(2):  # the second time, as if killed just before the stage was marked as done
         base.produce(base.folder)
     torch.testing.assert_close(read_weights(base.folder / "model").tensors, dict(weights))
+
+
+def test_weights_without_class_names_serve_one_split_only(sweep, tmp_path):
+    benchmark = replace(sweep.benchmark, splits=dict.fromkeys([1, 2], sweep.benchmark.split(1)))
+    unnamed = starting_from(sweep, tmp_path / "start.pth", weight=torch.ones(1))
+    with pytest.raises(DapeError, match="does not name its classes"):
+        replace(unnamed, benchmark=benchmark, splits=[1, 2]).run()

@@ -167,7 +167,7 @@ def test_heads_ends_with_the_models_own_score(small_demo, tmp_path):
     assert rows[0]["degraded"] is None
     assert 0 < rows[1]["degraded"] <= 100
     assert "degraded" in invoke("heads", tmp_path, "demo").stdout
-    assert "no DAPE queries" in invoke("plot", "queries", tmp_path, "demo", "--out", "q.png").output
+    assert "not a DAPE" in invoke("plot", "queries", tmp_path, "demo", "--out", "q.png").output
 
 
 def test_query_plot_never_replaces_a_file(small_demo, tmp_path):

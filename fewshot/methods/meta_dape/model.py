@@ -33,6 +33,7 @@ class MetaDAPE(DAPE):
     """
 
     config_sections = ("META",)
+    learns_without_steps = True
 
     @configurable
     def __init__(

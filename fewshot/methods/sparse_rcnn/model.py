@@ -109,7 +109,8 @@ class SparseRCNN(Detector):
             for head in self.heads:
                 logits, refined, _, x = head(x, boxes, pool(boxes))
                 outputs.append((logits, refined, x))
-                boxes = refined.detach()
+                # Without their own losses, earlier box heads can learn only through later ones.
+                boxes = refined.detach() if self.deep_supervision else refined
         logits, boxes, encodings = map(torch.stack, zip(*outputs))
         return Refined(Predictions(logits, boxes, features=encodings), pool)
 

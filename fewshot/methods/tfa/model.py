@@ -1,5 +1,6 @@
 """Detectron2's Faster R-CNN as a `Detector`, with TFA's two classifiers."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -22,6 +23,8 @@ from dape_d2.weights.loading import FOREIGN_FORMATS
 from . import checkpoints
 
 FOREIGN_FORMATS.append(checkpoints)
+# Detectron2's anchor generator causes it.
+warnings.filterwarnings("ignore", message="torch.meshgrid: in an upcoming release")
 PREDICTOR = "roi_heads.box_predictor."
 
 

@@ -1,13 +1,15 @@
 import pytest
 import torch
 from builders import SMALL_VIT, config, image_input, random_boxes, random_model
+from detectron2.engine.hooks import EvalHook
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from dape_d2.data.dataset import Dataset
+from dape_d2.engine.trainer import Trainer
 from dape_d2.structures import Targets
-from dape_d2.weights import load_weights, save_model
+from dape_d2.weights import load_weights, read_weights, save_model
 from fewshot.methods.meta_dape.episodes import (
     BANK_SIZE,
     SupportBank,
@@ -123,3 +125,16 @@ def test_a_prototype_is_the_mean_of_its_shots(preset, shapes):
         singles.append(model.bank.prototypes[3].clone())
     assert not torch.allclose(singles[0], singles[1])
     assert_close(singles[3], sum(singles[:3]) / 3)
+
+
+def test_the_last_evaluation_sees_the_prototypes_that_are_saved(shapes, tmp_path):
+    cfg, seen = meta_config("tiny"), []
+    cfg.SOLVER.MAX_ITER, cfg.OUTPUT_DIR = 2, str(tmp_path)
+    trainer = Trainer(cfg, shapes)
+    trainer.register_hooks(
+        [EvalHook(2, lambda: seen.append(trainer.model.bank.prototypes.clone()))]
+    )
+    trainer.train()
+    saved = read_weights(tmp_path / "model").tensors
+    assert torch.equal(seen[-1], saved["bank.prototypes"])
+    assert not torch.allclose(seen[-1], saved["bank.latest"].mean(1))

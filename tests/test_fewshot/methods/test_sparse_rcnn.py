@@ -1,11 +1,12 @@
 import pytest
 import torch
-from builders import config, random_boxes
+from builders import config, image_input, random_boxes
 from detectron2.modeling import build_model
 from detectron2.modeling.box_regression import Box2BoxTransform
 from torch.testing import assert_close
 
 from dape_d2.structures import cxcywh_to_xyxy
+from fewshot.methods.method import adaptation_config
 from fewshot.methods.sparse_rcnn import checkpoints
 from fewshot.methods.sparse_rcnn.head import apply_deltas
 
@@ -54,3 +55,12 @@ def test_released_keys(r50, theirs, ours):
 def test_eighty_rows_are_cocos_classes():
     assert checkpoints.class_names({checkpoints.CLASS_BIAS: torch.zeros(80)})[14] == "bird"
     assert checkpoints.class_names({checkpoints.CLASS_BIAS: torch.zeros(60)}) == []
+
+
+@pytest.mark.parametrize("key", ["SPARSE_RCNN.DEEP_SUPERVISION", "ADAPT.DEEP_SUPERVISION"])
+def test_without_deep_supervision_early_heads_learn_boxes_but_no_classes(key, shapes):
+    cfg = config(key, False, name="fewshot/sparse-rcnn_tiny.yaml")
+    model = build_model(adaptation_config(cfg, shapes))
+    sum(model([image_input(64, 64)]).values()).backward()
+    assert model.heads[0].box_head.weight.grad.any()
+    assert not model.heads[0].class_head.weight.grad.any()

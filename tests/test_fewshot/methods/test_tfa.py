@@ -7,6 +7,8 @@ from torch.testing import assert_close
 
 from dape_d2 import DapeError
 from dape_d2.data.dataset import Dataset
+from dape_d2.engine.solver import build_optimizer
+from dape_d2.engine.trainer import Trainer
 from dape_d2.weights import load_weights, read_weights, save_model
 from fewshot.methods import tfa
 from fewshot.methods.method import adaptation_config, adapted_architecture
@@ -103,3 +105,21 @@ def test_a_checkpoint_of_detectron2s_faster_rcnn_gives_its_detections(tmp_path):
     assert len(expected) > 5
     assert_close(actual.scores, expected.scores, atol=1e-4, rtol=0)
     assert_close(actual.pred_boxes.tensor, expected.pred_boxes.tensor, atol=1e-2, rtol=0)
+
+
+def test_a_run_of_no_steps_saves_no_untrained_class(base, shapes, tmp_path):
+    overrides = ("MODEL.WEIGHTS", base, "SOLVER.MAX_ITER", 0, "OUTPUT_DIR", tmp_path / "run")
+    with pytest.raises(DapeError, match="not trained on the classes"):
+        Trainer(config(*overrides, name=TINY), shapes)
+
+
+def test_sgd_survives_an_overflow_in_its_first_fp16_step():
+    layer, scaler = torch.nn.Linear(50, 50, bias=False), torch.GradScaler("cpu")
+    optimizer = build_optimizer(config("SOLVER.OPTIMIZER", "sgd", name=TINY), layer)
+    start = layer.weight.detach().clone()
+    for factor in (torch.inf, 1):
+        optimizer.zero_grad()
+        scaler.scale(factor * layer.weight.sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert_close(optimizer.state[layer.weight]["momentum_buffer"], 1 + 1e-4 * start)
