@@ -5,6 +5,7 @@ number of threads.
 """
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,8 +20,8 @@ from .simd import add_scaled, dot, load, store, zeros
 # PyTorch's OpenMP threads spin between ops; a second thread pool would fight them for the cores.
 numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]  # type: ignore[attr-defined]
 
-# Everything but the assumption that no NaN or infinity occurs: locations become indices.
-FAST_MATH = {"contract", "reassoc", "nsz", "arcp"}
+# The last of those pools aborts the process if two threads use it at once.
+_one_at_a_time = threading.Lock()
 
 
 @numba.njit(inline="always")
@@ -51,7 +52,8 @@ def _neighbours(coordinate: Any, size: Any) -> tuple[Any, Any, Any, Any, Any, An
 @functools.cache
 def _kernels(dim: int) -> tuple[Callable[..., None], Callable[..., None]]:
     """Kernels for heads of `dim` channels, each of which is one vector."""
-    jit = numba.njit(parallel=True, fastmath=FAST_MATH, cache=True, error_model="numpy")
+    # No fastmath: with it, a freshly compiled kernel rounds differently from its cached copy.
+    jit = numba.njit(parallel=True, cache=True, error_model="numpy")
 
     def forward(value: Any, levels: Any, locations: Any, weights: Any, out: Any) -> None:
         batch, queries, heads, num_levels, points = weights.shape
@@ -125,7 +127,8 @@ def _array(tensor: Tensor) -> np.ndarray:
 def _run(kernel: Callable[..., None], *tensors: Tensor) -> None:
     threads = torch.get_num_threads()
     numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
-    kernel(*map(_array, tensors))
+    with _one_at_a_time:
+        kernel(*map(_array, tensors))
     # Numba's start-up resets the thread count of the OpenMP runtime that it shares with PyTorch.
     if torch.get_num_threads() != threads:
         torch.set_num_threads(threads)

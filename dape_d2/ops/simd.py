@@ -42,6 +42,15 @@ def _pointer(context: Any, builder: Any, kind: Any, args: Any, length: int) -> A
     return builder.bitcast(first, stored.as_pointer())
 
 
+def _call(builder: Any, name: str, vector: Vector, result: Any, *args: Any) -> Any:
+    function = cgutils.get_or_insert_function(
+        builder.module,
+        ir.FunctionType(result, [arg.type for arg in args]),
+        f"llvm.{name}.v{vector.length}f{vector.dtype.bitwidth}",
+    )
+    return builder.call(function, args)
+
+
 @intrinsic(prefer_literal=True)
 def zeros(_: Any, like: Any, length: Any) -> Any:
     """A vector of zeros, of the type that the array `like` loads as."""
@@ -81,8 +90,7 @@ def add_scaled(_: Any, total: Any, factor: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         first = builder.insert_element(args[2], args[1], LANE(0))
         factors = builder.shuffle_vector(first, first, ir.VectorType(LANE, vector.length)(None))
-        product = builder.fmul(factors, args[2], flags=["contract"])
-        return builder.fadd(args[0], product, flags=["contract"])
+        return _call(builder, "fmuladd", vector, factors.type, factors, args[2], args[0])
 
     return vector(vector, vector.dtype, vector), generate
 
@@ -90,13 +98,13 @@ def add_scaled(_: Any, total: Any, factor: Any, vector: Any) -> Any:
 @intrinsic
 def dot(_: Any, first: Any, second: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        product = builder.fmul(*args)
-        scalar = product.type.element
-        total = cgutils.get_or_insert_function(
-            builder.module,
-            ir.FunctionType(scalar, [scalar, product.type]),
-            f"llvm.vector.reduce.fadd.v{first.length}f{first.dtype.bitwidth}",
-        )
-        return builder.call(total, [scalar(0), product], fastmath=["reassoc", "nsz"])
+        sums, length = builder.fmul(*args), first.length
+        while length % 2 == 0:
+            length //= 2
+            lanes = ir.VectorType(LANE, length)
+            halves = (lanes(list(range(start, start + length))) for start in (0, length))
+            sums = builder.fadd(*(builder.shuffle_vector(sums, sums, half) for half in halves))
+        scalar, rest = sums.type.element, Vector(first.dtype, length)
+        return _call(builder, "vector.reduce.fadd", rest, scalar, scalar(0), sums)
 
     return first.dtype(first, first), generate

@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 from hypothesis import given
@@ -91,3 +95,25 @@ def test_op_is_registered_correctly():
     value, locations, weights = make_inputs([(3, 4)], dtype=torch.float32)
     report = torch.library.opcheck(torch.ops.dape.deform_attn, (value, [3, 4], locations, weights))
     assert set(report.values()) == {"SUCCESS"}
+
+
+DIGEST = """
+import hashlib, torch
+from dape_d2.ops import deform_attn
+
+torch.manual_seed(0)
+shapes = [(1, 48, 2, 32), (1, 99, 2, 1, 4, 2), (1, 99, 2, 1, 4)]
+value, locations, weights = inputs = [torch.rand(shape, requires_grad=True) for shape in shapes]
+out = deform_attn(value.bfloat16(), [(6, 8)], locations, weights)
+for x in (out, *torch.autograd.grad(out.sin().sum(), inputs)):
+    print(hashlib.sha256(x.detach().numpy()).hexdigest())
+"""
+
+
+def test_first_run_equals_later_ones_that_load_the_compiled_kernel(tmp_path):
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    fresh, cached = (
+        subprocess.check_output([sys.executable, "-c", DIGEST], env=environment) for _ in range(2)
+    )
+    assert len(list(tmp_path.rglob("*.nbc"))) == 2
+    assert fresh == cached

@@ -131,9 +131,8 @@ def test_the_last_evaluation_sees_the_prototypes_that_are_saved(shapes, tmp_path
     cfg, seen = meta_config("tiny"), []
     cfg.SOLVER.MAX_ITER, cfg.OUTPUT_DIR = 2, str(tmp_path)
     trainer = Trainer(cfg, shapes)
-    trainer.register_hooks(
-        [EvalHook(2, lambda: seen.append(trainer.model.bank.prototypes.clone()))]
-    )
+    bank = trainer.model.bank
+    trainer.register_hooks([EvalHook(2, lambda: seen.append(bank.prototypes.clone()))])
     trainer.train()
     saved = read_weights(tmp_path / "model").tensors
     assert torch.equal(seen[-1], saved["bank.prototypes"])
