@@ -34,6 +34,12 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, to_json(value))
 
 
+def write_figure(path: Path, figure: Any) -> None:
+    """Save a Matplotlib figure in the format of the path's suffix."""
+    with atomic_path(path) as temporary:
+        figure.savefig(temporary, format=path.suffix[1:])
+
+
 def hash_file(path: str | Path) -> str:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from .data.dataset import Record
 from .data.mapper import Mapper, ground_truth, read_image
 from .errors import DapeError
-from .files import atomic_path
+from .files import write_figure
 from .modeling import DAPE, MaskDAPE
 from .progress import track
 
@@ -46,8 +46,7 @@ def plot_queries(cfg: CfgNode, model: Any, records: list[Record], path: Path) ->
     mapper = Mapper.from_config(cfg, is_train=False)
     with inference_context(model), torch.no_grad():
         images = [query_positions(model, mapper(r), r) for r in track(records, "Queries")]
-    with atomic_path(path) as temporary:
-        _draw(images, read_image(records[0])).savefig(temporary, format=path.suffix[1:])
+    write_figure(path, _draw(images, read_image(records[0])))
 
     def distances(points: Points, name: str) -> np.ndarray:
         return np.linalg.norm(points[OBJECTS][:, None] - points[name], axis=-1).min(1)

@@ -17,8 +17,8 @@ POSITIVE = [
 
 def check_fewshot_config(cfg: CfgNode) -> None:
     require_positive(cfg, *POSITIVE)
-    # Only Meta-DAPE can learn a class without a step.
-    if cfg.ADAPT.MIN_ITER or cfg.MODEL.META_ARCHITECTURE != "MetaDAPE":
+    architecture = META_ARCH_REGISTRY.get(cfg.MODEL.META_ARCHITECTURE)
+    if cfg.ADAPT.MIN_ITER or not getattr(architecture, "learns_without_steps", False):
         require_positive(cfg, "ADAPT.MIN_ITER")
     require_choice(cfg, "ADAPT.RANDOM_FLIP", CHOICES["INPUT.RANDOM_FLIP"])
     require_choice(cfg, "ADAPT.META_ARCHITECTURE", ["", *(name for name, _ in META_ARCH_REGISTRY)])

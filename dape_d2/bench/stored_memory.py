@@ -7,7 +7,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import nn
 
-from ..files import atomic_path
+from ..files import write_figure
 from ..modeling.decoder import SelfAttention
 from ..modeling.denoising import PUBLIC
 from ..modeling.position_encoder import LowRankPositionEncoder, RelationEncoder
@@ -45,6 +45,5 @@ def plot_stored_memory(path: Path, queries: Sequence[int] = QUERIES) -> dict[str
     axes.set_xticks(queries, map(str, queries))
     axes.set_xticks([], minor=True)
     axes.legend()
-    with atomic_path(path) as temporary:
-        figure.savefig(temporary, format=path.suffix[1:])
+    write_figure(path, figure)
     return curves

@@ -46,8 +46,7 @@ def _side_by_side(model: Any, batches: Iterable[list[Record]]) -> Iterator[Predi
             for batch in batches:
                 # The backbone runs on this thread, exactly as it does to fill the cache.
                 for image in batch:
-                    if "features" not in image:
-                        image["features"] = model.backbone.extract(image["image"])
+                    image["features"] = model.backbone.features_of(image)
                 pending.append(pool.submit(predict, batch))
                 if len(pending) > workers:
                     yield pending.popleft().result()

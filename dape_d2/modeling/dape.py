@@ -195,7 +195,7 @@ class DAPE(Detector):
         return Decoded(dense, proposals, denoised, layers, noised)
 
     def losses(self, inputs: Batch) -> dict[str, Tensor]:
-        targets = Targets.from_instances([x["instances"] for x in inputs], like=self.pixel_mean)
+        targets = self.targets(inputs)
         decoded = self.decode(self.encode(inputs), targets)
         return self.box_losses(self.assign(decoded, targets, count_objects(inputs)), targets)
 

@@ -13,6 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..losses import count_objects
 from ..precision import DTYPES, resolve_precision
+from ..structures import Targets
 from ..weights import load_weights
 from .frozen_vit import FrozenViT
 from .pyramid import pad_maps
@@ -141,6 +142,9 @@ class Detector(nn.Module, metaclass=_LoadsFolder):
                 module.eval()
         return self
 
+    def targets(self, inputs: Batch) -> Targets:
+        return Targets.from_instances([x["instances"] for x in inputs], like=self.pixel_mean)
+
     def normalise(self, image: Tensor) -> Tensor:
         return (image.to(self.device) - self.pixel_mean) / self.pixel_std
 
@@ -154,9 +158,7 @@ class Detector(nn.Module, metaclass=_LoadsFolder):
                 [*self.backbone(batch).values()], images.image_sizes, batch.shape[2:]
             )
         # One image at a time, so that its features do not depend on the rest of the batch.
-        features = [
-            x["features"] if "features" in x else self.backbone.extract(x["image"]) for x in inputs
-        ]
+        features = [self.backbone.features_of(x) for x in inputs]
         dtype = self.pixel_mean.dtype if self.precision == "fp32" else DTYPES[self.precision]
         padded, patch = (
             pad_maps([x.to(self.device, dtype) for x in features]),

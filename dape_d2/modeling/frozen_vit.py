@@ -112,3 +112,7 @@ class FrozenViT(Backbone):
     def extract(self, image: Tensor) -> Tensor:
         """One (3, H, W) image -> its (h, w, C) features."""
         return self(image[None])["tokens"][0].permute(1, 2, 0).contiguous()
+
+    def features_of(self, image: dict[str, Tensor]) -> Tensor:
+        """A model input's cached "features", or else those of its "image"."""
+        return image["features"] if "features" in image else self.extract(image["image"])

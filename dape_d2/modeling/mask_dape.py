@@ -10,7 +10,7 @@ from torch import Tensor
 from ..losses import count_objects
 from ..losses.masks import MaskCriterion, MaskFeatures
 from ..precision import autocast, widen
-from ..structures import Predictions, Targets
+from ..structures import Predictions
 from .dape import DAPE, Encoded, Term
 from .detector import Batch, output_size
 from .frozen_vit import FrozenViT
@@ -69,7 +69,7 @@ class MaskDAPE(DAPE):
         return results
 
     def losses(self, inputs: Batch) -> dict[str, Tensor]:
-        targets = Targets.from_instances([x["instances"] for x in inputs], like=self.pixel_mean)
+        targets = self.targets(inputs)
         truth = [x["instances"].gt_masks.tensor.to(self.device) for x in inputs]
         encoded, count = self.encode(inputs), count_objects(inputs)
         decoded, features = self.decode(encoded, targets), self._mask_features(encoded, inputs)

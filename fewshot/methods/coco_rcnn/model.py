@@ -76,7 +76,7 @@ class CoCoRCNN(SparseRCNN):
         return proposals + encodings[classes], classes
 
     def losses(self, inputs: Batch) -> dict[str, Tensor]:
-        targets = Targets.from_instances([x["instances"] for x in inputs], like=self.pixel_mean)
+        targets = self.targets(inputs)
         proposals, proposal_classes = self._draw_proposals()
         refined, kind = self.refine(inputs, proposals), self.options.REGULARISER
         assignment = self.matcher(refined.heads, targets)

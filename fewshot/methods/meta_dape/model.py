@@ -73,7 +73,7 @@ class MetaDAPE(DAPE):
         return {k: 0 for k in self.state_dict() if k.startswith(("bank.", "pooled_classifier."))}
 
     def losses(self, inputs: Batch) -> dict[str, Tensor]:
-        targets = Targets.from_instances([x["instances"] for x in inputs], like=self.pixel_mean)
+        targets = self.targets(inputs)
         encoded = self.encode(inputs)
         classes = draw_classes(targets, len(self.bank.prototypes), self.ways)
         supports, tokens = self.bank.draw(classes, self.max_shots), self._tokens(encoded)
@@ -136,14 +136,15 @@ class MetaDAPE(DAPE):
         mapper, found = Mapper.from_config(cfg, is_train=True).unaugmented(), defaultdict(list)
         for record in track(support_records(dataset), "Prototypes"):
             image = mapper(record)
-            targets = Targets.from_instances([image["instances"]], like=self.pixel_mean)
-            encoded = self.encode([image])
+            targets, encoded = self.targets([image]), self.encode([image])
             for feature, label in zip(*_pool_objects(self._tokens(encoded), encoded, targets)):
                 found[int(label)].append(feature)
         for index, features in found.items():
             self.bank.fill(index, torch.stack(features))
 
-    after_training = before_training
+    def after_training(self, cfg: CfgNode, dataset: Dataset) -> None:
+        if cfg.SOLVER.MAX_ITER:  # steps moved the features and replaced the supports
+            self.before_training(cfg, dataset)
 
 
 @torch.no_grad()

@@ -121,7 +121,7 @@ class SparseRCNN(Detector):
         return self.selector(self.refine(inputs).heads.layer(-1), inputs)
 
     def losses(self, inputs: Batch) -> dict[str, Tensor]:
-        targets = Targets.from_instances([x["instances"] for x in inputs], like=self.pixel_mean)
+        targets = self.targets(inputs)
         heads = self.refine(inputs).heads
         return self.detection_losses(heads, targets, self.matcher(heads, targets), inputs)
 
