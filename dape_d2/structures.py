@@ -75,10 +75,12 @@ class Targets(NamedTuple):
     valid: Tensor
 
     @classmethod
-    def from_instances(cls, instances: Sequence[Instances], like: Tensor) -> "Targets":
+    def from_instances(
+        cls, instances: Sequence[Instances], like: Tensor, min_slots: int = 1
+    ) -> "Targets":
         """Collect `gt_classes` and pixel `gt_boxes` on the device and in the dtype of `like`."""
         counts = torch.tensor([len(image) for image in instances])
-        valid = (torch.arange(max(1, int(counts.max()))) < counts[:, None]).to(like.device)
+        valid = (torch.arange(max(min_slots, int(counts.max()))) < counts[:, None]).to(like.device)
         classes, boxes = torch.zeros_like(valid, dtype=torch.int64), like.new_zeros(*valid.shape, 4)
         classes[valid] = torch.cat([image.gt_classes for image in instances]).to(like.device)
         boxes[valid] = torch.cat([image.gt_boxes.tensor for image in instances]).to(like)

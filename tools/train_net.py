@@ -3,10 +3,13 @@
 
 import importlib.util
 import json
+import logging
 import os
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 EXAMPLES = """
 Examples:
@@ -15,7 +18,7 @@ Examples:
 """
 
 
-def run(args: Namespace) -> None:
+def run(cfg: Any, args: Namespace) -> None:
     """The work of one process."""
     from dape_tools.console import command
 
@@ -23,9 +26,9 @@ def run(args: Namespace) -> None:
         from detectron2.utils import comm
 
         from dape_d2.engine.jobs import score_only, train_and_score
-        from fewshot.config import load_config
 
-        cfg = load_config(args.config_file, args.opts)
+        if not comm.is_main_process():
+            logging.disable(logging.WARNING)
         scores = (score_only if args.eval_only else train_and_score)(cfg, args.resume)
         if scores and comm.is_main_process():
             print(json.dumps(scores, indent=1))
@@ -35,19 +38,25 @@ def main(argv: Sequence[str] | None = None) -> None:
     from dape_tools.console import command
 
     with command():
-        import torch
-        from detectron2.engine import default_argument_parser, launch
+        from detectron2.engine import default_argument_parser
+
+        from dape_d2.engine.launch import Cluster, launch
+        from fewshot.config import load_config
 
         parser = default_argument_parser(EXAMPLES)
+        parser.set_defaults(dist_url="")
         args = parser.parse_args(argv)
         if not args.config_file:
             parser.error("--config-file is required")
-        processes = max(1, args.num_gpus)
-        if processes * args.num_machines > 1 and processes > torch.cuda.device_count():
-            parser.error(
-                f"{processes} GPUs wanted, but this machine has {torch.cuda.device_count()}"
-            )
-        launch(run, processes, args.num_machines, args.machine_rank, args.dist_url, args=(args,))
+        cfg = load_config(args.config_file, args.opts)
+        cluster = Cluster(
+            device=cfg.MODEL.DEVICE,
+            processes=max(1, args.num_gpus),
+            machines=args.num_machines,
+            machine_rank=args.machine_rank,
+            url=args.dist_url,
+        )
+        launch(partial(run, cfg, args), cluster)
 
 
 if __name__ == "__main__":

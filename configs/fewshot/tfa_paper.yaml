@@ -9,13 +9,15 @@ MODEL:
     OUT_INDICES: [1, 2, 3, 4]
   ANCHOR_GENERATOR:
     SIZES: [[32], [64], [128], [256], [512]]
+  PROPOSAL_GENERATOR:
+    NAME: SeededRPN
   RPN:
     IN_FEATURES: [p2, p3, p4, p5, p6]
     PRE_NMS_TOPK_TRAIN: 2000
     PRE_NMS_TOPK_TEST: 1000
     POST_NMS_TOPK_TRAIN: 1000
   ROI_HEADS:
-    NAME: StandardROIHeads
+    NAME: SeededROIHeads
     IN_FEATURES: [p2, p3, p4, p5]
   ROI_BOX_HEAD:
     NAME: FastRCNNConvFCHead

@@ -21,6 +21,7 @@ from torch import Tensor
 from ..config import with_classes
 from ..data.dataset import Dataset, Record
 from ..data.loader import train_batches
+from ..distributed import share_batch_norms
 from ..errors import DapeError
 from ..weights import load_weights, save_model, weights_file
 from .checkpoint import AtomicCheckpointer
@@ -33,7 +34,7 @@ class Trainer(TrainerBase):
     """Trains the config's model on a data set, and saves it as `OUTPUT_DIR/model`.
 
     Batches, augmentation and noise are functions of `SEED` and the iteration alone, so a resumed
-    run equals an uninterrupted one.
+    run equals an uninterrupted one, and several processes equal one.
     """
 
     def __init__(
@@ -58,6 +59,7 @@ class Trainer(TrainerBase):
         torch.manual_seed(self.seed)
         self.dataset = dataset
         self.model = self.build_model(cfg)
+        share_batch_norms(self.model)
         self.optimizer = build_optimizer(cfg, self.model)
         self.scaler = torch.GradScaler(
             self.model.device.type, enabled=self.model.precision == "fp16"
@@ -139,7 +141,7 @@ class Trainer(TrainerBase):
         start = time.perf_counter()
         batch = next(self.batches)
         data_time = time.perf_counter() - start
-        entropy = np.random.SeedSequence([self.seed, self.iter, comm.get_rank()])
+        entropy = np.random.SeedSequence([self.seed, self.iter])
         torch.manual_seed(int(entropy.generate_state(1)[0]))
 
         rate = learning_rate(self.cfg, self.iter)
@@ -151,7 +153,7 @@ class Trainer(TrainerBase):
         norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.max_norm).item()
         # With fp16, overflowing gradients are routine: the scaler skips that step.
         overflow = not (math.isfinite(norm) or self.scaler.is_enabled())
-        if overflow or not all(loss.isfinite() for loss in losses.values()):
+        if any(comm.all_gather(overflow or not all(x.isfinite() for x in losses.values()))):
             raise DapeError(
                 f"Training diverged at iteration {self.iter}, on the images "
                 f"{', '.join(image['file_name'] for image in batch)}. The loss or its gradient is "
@@ -163,13 +165,13 @@ class Trainer(TrainerBase):
         SimpleTrainer.write_metrics(losses, data_time)
 
     def _accumulate_gradients(self, batch: Sequence[Record]) -> dict[str, Tensor]:
-        size, divisor = len(batch) // self.num_chunks, self.model.loss_divisor
+        size, whole = len(batch) // self.num_chunks, self.model.loss_divisor(batch)
         no_sync = getattr(self.parallel_model, "no_sync", contextlib.nullcontext)
         totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self.model.device))
         for start in range(0, len(batch), size):
             chunk = batch[start : start + size]
             # Losses are means, so a chunk counts by its share of what they are means over.
-            share = divisor(chunk) / divisor(batch) if self.num_chunks > 1 else 1.0
+            share = self.model.loss_divisor(chunk) / whole
             with no_sync() if start + size < len(batch) else contextlib.nullcontext():
                 losses = self.parallel_model(chunk)
                 self.scaler.scale(share * torch.stack([*losses.values()]).sum()).backward()

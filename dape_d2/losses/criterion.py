@@ -15,9 +15,9 @@ from .overlap import iou_and_giou, l1_distance
 
 
 def count_objects(inputs: Sequence[dict[str, Any]]) -> float:
-    """The losses' divisor: the batch's number of objects, averaged over processes, at least 1."""
+    """The losses' divisor: a process's share of the joint batch's objects, or of 1."""
     counts = comm.all_gather(sum(len(image["instances"]) for image in inputs))
-    return max(sum(counts) / len(counts), 1.0)
+    return max(sum(counts), 1) / len(counts)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..distributed import seeded_by_image
 from ..structures import BACKGROUND, Targets, enlarge
 
 
@@ -77,7 +78,8 @@ class MaskCriterion:
         """Weighted sums for (..., B, N, D) embeddings and each image's (G, H, W) boolean masks."""
         assignments = assignment.expand(embeddings.shape[:-1]).unbind(-2)
         logits, labels = [], []
-        for index, (vectors, slots) in enumerate(zip(embeddings.unbind(-3), assignments)):
+        for index, vectors in enumerate(seeded_by_image(embeddings.unbind(-3))):
+            slots = assignments[index]
             matched, extent = slots != BACKGROUND, features[index].extent
             maps, objects = features[index].logits(vectors[matched]), slots[matched]
             points = self._draw_points(maps, extent, targets.boxes[index, objects])
@@ -98,8 +100,8 @@ class MaskCriterion:
         targets: Targets,
     ) -> Tensor:
         """(..., B, G, N): both losses for every pair, on uniform points that an image shares."""
-        costs = []
-        for vectors, (values, extent), masks in zip(embeddings.unbind(-3), features, truth):
+        costs, images = [], zip(embeddings.unbind(-3), features, truth)
+        for vectors, (values, extent), masks in seeded_by_image(images):
             points = torch.rand(1, self.num_points, 2, device=values.device, dtype=values.dtype)
             labels = _look_up(masks, torch.arange(len(masks), device=masks.device), points)
             # Sampling is linear, so it can come before the product and no mask is ever made.

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..distributed import rand_by_image
 from ..structures import BACKGROUND, Targets, cxcywh_to_xyxy, xyxy_to_cxcywh
 
 LABEL_NOISE = 0.25
@@ -47,15 +48,13 @@ class Denoiser(nn.Module):
         boxes = targets.boxes[:, None, None].expand(*layout, 4)
         negative = torch.arange(2, device=boxes.device)[:, None]
 
-        redrawn = torch.rand(layout, device=boxes.device) < LABEL_NOISE
-        num_labels = self.label_embedding.num_embeddings
-        labels = torch.where(redrawn, torch.randint_like(classes, num_labels), classes)
+        noise = rand_by_image((*layout, 10), like=boxes)
+        redrawn, num_labels = noise[..., 0] < LABEL_NOISE, self.label_embedding.num_embeddings
+        labels = torch.where(redrawn, (noise[..., 1] * num_labels).long(), classes)
         content = self.label_embedding(labels if num_labels > 1 else torch.zeros_like(labels))
 
         # Each corner moves by up to half a side for positives, and by half to one for negatives.
-        shift = (torch.rand_like(boxes) + negative[..., None]) * (
-            2 * torch.randint_like(boxes, 2) - 1
-        )
+        shift = (noise[..., 2:6] + negative[..., None]) * torch.where(noise[..., 6:] < 0.5, -1, 1)
         corners = (cxcywh_to_xyxy(boxes) + shift * boxes[..., [2, 3, 2, 3]] / 2).clamp(0, 1)
         # A negative's corners may cross.
         first, second = corners.chunk(2, dim=-1)

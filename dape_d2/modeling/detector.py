@@ -11,6 +11,7 @@ from detectron2.structures import ImageList, Instances
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from ..distributed import largest, pad_like_others
 from ..losses import count_objects
 from ..precision import DTYPES, resolve_precision
 from ..structures import Targets
@@ -143,7 +144,11 @@ class Detector(nn.Module, metaclass=_LoadsFolder):
         return self
 
     def targets(self, inputs: Batch) -> Targets:
-        return Targets.from_instances([x["instances"] for x in inputs], like=self.pixel_mean)
+        instances = [x["instances"] for x in inputs]
+        slots = max(1, *map(len, instances))
+        if self.training:
+            (slots,) = largest(slots)
+        return Targets.from_instances(instances, self.pixel_mean, slots)
 
     def normalise(self, image: Tensor) -> Tensor:
         return (image.to(self.device) - self.pixel_mean) / self.pixel_std
@@ -153,17 +158,16 @@ class Detector(nn.Module, metaclass=_LoadsFolder):
             images = ImageList.from_tensors(
                 [self.normalise(x["image"]) for x in inputs], self.backbone.size_divisibility
             )
-            batch = images.tensor.contiguous(memory_format=torch.channels_last)
+            batch = pad_like_others(images.tensor) if self.training else images.tensor
+            batch = batch.contiguous(memory_format=torch.channels_last)
             return FeatureMaps(
                 [*self.backbone(batch).values()], images.image_sizes, batch.shape[2:]
             )
         # One image at a time, so that its features do not depend on the rest of the batch.
         features = [self.backbone.features_of(x) for x in inputs]
         dtype = self.pixel_mean.dtype if self.precision == "fp32" else DTYPES[self.precision]
-        padded, patch = (
-            pad_maps([x.to(self.device, dtype) for x in features]),
-            self.backbone.patch_size,
-        )
+        padded = pad_maps([x.to(self.device, dtype) for x in features], self.training)
+        patch = self.backbone.patch_size
         sizes = [[patch * side for side in x.shape[:2]] for x in features]
         return FeatureMaps([padded], sizes, [patch * side for side in padded.shape[2:]])
 

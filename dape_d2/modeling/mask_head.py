@@ -40,7 +40,7 @@ class MaskStem(nn.Sequential):
             )
             for image, size in zip(images, sizes)
         ]
-        return self(pad_maps([image[0].permute(1, 2, 0) for image in resized]))
+        return self(pad_maps([image[0].permute(1, 2, 0) for image in resized], self.training))
 
 
 class MaskHead(nn.Module):

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..distributed import pad_like_others
+
 
 @dataclass(frozen=True)
 class Pyramid:
@@ -75,11 +77,12 @@ class Pyramid:
         return tokens[:, : height * width].unflatten(1, (height, width)).permute(0, 3, 1, 2)
 
 
-def pad_maps(maps: Sequence[Tensor]) -> Tensor:
+def pad_maps(maps: Sequence[Tensor], training: bool) -> Tensor:
     """Zero-pad (h, w, C) maps at the bottom and right into one channels-last (B, C, H, W)."""
     height, width = (max(x.shape[axis] for x in maps) for axis in (0, 1))
     padded = [F.pad(x, (0, 0, 0, width - x.shape[1], 0, height - x.shape[0])) for x in maps]
-    return torch.stack(padded).permute(0, 3, 1, 2)
+    batch = torch.stack(padded).permute(0, 3, 1, 2)
+    return pad_like_others(batch) if training else batch
 
 
 class Neck(nn.Module):

@@ -38,13 +38,15 @@ class LoraLinear(nn.Module):
 
 
 def add_adapters(model: Any, targets: list[str], rank: int, alpha: float) -> None:
-    """Adapt each linear layer whose name holds a target. Only adapters and class rows train."""
+    """Adapt each linear layer whose name holds a target. Only adapters and classifiers train."""
     layers = {name: m for name, m in model.named_modules() if type(m) is nn.Linear}
     if unknown := [text for text in targets if not any(text in name for name in layers)]:
         raise DapeError(f"LORA.TARGETS names {unknown[0]!r}, which is in no linear layer's name.")
     by_class = model.class_tensors()
     for name, parameter in model.named_parameters():
-        parameter.requires_grad_(name in by_class)
+        # Beside a pooled classifier the heads have no class rows, but must still learn that novel
+        # objects are not background.
+        parameter.requires_grad_(name in by_class or "class_head." in name)
     for name, layer in layers.items():
         if any(text in name for text in targets):
             model.set_submodule(name, LoraLinear(layer, rank, alpha))

@@ -8,6 +8,7 @@ from detectron2.modeling import META_ARCH_REGISTRY
 from torch import Tensor, nn
 
 from dape_d2.data.dataset import Dataset
+from dape_d2.distributed import gather_rows, joint_index
 from dape_d2.losses.overlap import iou_and_giou
 from dape_d2.modeling.detector import Batch, count_classes, in_name_order
 from dape_d2.modeling.layers import xavier_linear
@@ -119,13 +120,15 @@ class CoCoRCNN(SparseRCNN):
         for index, (features, mask) in enumerate(zip(heads.features, chosen)):
             encodings.append(self.projectors[index % len(self.projectors)](features[mask]))
 
+        first = joint_index(0) * targets.valid.numel()  # apart from other processes' objects
         identities = torch.arange(targets.valid.numel(), device=self.device).view_as(targets.valid)
-        labels = identities if options.REGULARISER == "contrastive" else targets.classes
+        labels = first + identities if options.REGULARISER == "contrastive" else targets.classes
         objects = (chosen.nonzero()[:, 1], positives[chosen])
         predicted = torch.where(objects[1] == BACKGROUND, BACKGROUND, labels[objects])
         weights = None
         if options.REGULARISER == "iou-supct":
             iou, _ = iou_and_giou(heads.boxes[chosen].detach(), targets.boxes[objects])
-            weights = torch.cat([iou.new_ones(len(encodings[0])), iou])
-        labels = torch.cat([labels[targets.valid], predicted])
-        return supervised_contrastive(torch.cat(encodings), labels, options.TEMPERATURE, weights)
+            weights = gather_rows(torch.cat([iou.new_ones(len(encodings[0])), iou]))
+        labels = gather_rows(torch.cat([labels[targets.valid], predicted]))
+        joint = gather_rows(torch.cat(encodings))
+        return supervised_contrastive(joint, labels, options.TEMPERATURE, weights)

@@ -7,6 +7,7 @@ import torch
 from detectron2.utils import comm
 from torch import Tensor, nn
 
+from dape_d2.distributed import joint_index, rand_by_image
 from dape_d2.structures import Targets
 
 BANK_SIZE = 16
@@ -16,12 +17,12 @@ PRESENT_SHARE = 0.8
 
 def draw_classes(targets: Targets, num_classes: int, ways: int) -> Tensor:
     """(B, W) distinct classes an image: most of those it shows, then random others."""
-    shape, device = (len(targets.classes), num_classes), targets.classes.device
-    present = torch.zeros(shape, device=device).scatter_add_(
-        1, targets.classes, targets.valid.float()
+    shape = (len(targets.classes), num_classes)
+    present = targets.boxes.new_zeros(shape).scatter_add_(
+        1, targets.classes, targets.valid.to(targets.boxes)
     )
-    wanted = (present > 0) & (torch.rand(shape, device=device) < PRESENT_SHARE)
-    return (torch.rand(shape, device=device) + wanted).topk(min(ways, num_classes)).indices
+    wanted = (present > 0) & (rand_by_image(shape, present) < PRESENT_SHARE)
+    return (rand_by_image(shape, present) + wanted).topk(min(ways, num_classes)).indices
 
 
 def limit_targets(targets: Targets, classes: Tensor) -> Targets:
@@ -65,15 +66,17 @@ class SupportBank(nn.Module):
 
     def draw(self, classes: Tensor, max_shots: int) -> Tensor:
         """(B, W, F): for each class, the mean of 1 to `max_shots` random supports."""
-        ranks = torch.rand(*classes.shape, BANK_SIZE, device=classes.device).argsort(-1)
-        chosen = (ranks <= torch.randint_like(classes, max_shots)[..., None])[..., None]
+        ranks = rand_by_image((*classes.shape, BANK_SIZE), self.latest).argsort(-1)
+        chosen = (ranks <= max_shots * rand_by_image((*classes.shape, 1), self.latest))[..., None]
         return (self.latest[classes] * chosen).sum(-2) / chosen.sum(-2)
 
-    def push(self, features: Tensor, classes: Tensor) -> None:
-        """Add (n, F) features of (n,) classes from every process."""
-        for part, labels in comm.all_gather((features.cpu(), classes.tolist())):
-            for feature, label in zip(part.to(self.latest), labels):
-                self.latest[label] = torch.cat([feature[None], self.latest[label, :-1]])
+    def push(self, features: Tensor, targets: Targets) -> None:
+        """Add the objects' (B, G, F) features, from every process in the joint batch's order."""
+        images = [joint_index(image) for image in targets.valid.nonzero()[:, 0].tolist()]
+        own = (images, targets.classes[targets.valid].tolist(), features[targets.valid].cpu())
+        objects = (item for part in comm.all_gather(own) for item in zip(*part))
+        for _, label, feature in sorted(objects, key=lambda item: item[0]):
+            self.latest[label] = torch.cat([feature[None].to(self.latest), self.latest[label, :-1]])
         self.prototypes.copy_(self.latest.mean(1))
 
     def fill(self, label: int, features: Tensor) -> None:

@@ -78,7 +78,7 @@ class MetaDAPE(DAPE):
         classes = draw_classes(targets, len(self.bank.prototypes), self.ways)
         supports, tokens = self.bank.draw(classes, self.max_shots), self._tokens(encoded)
         # Only now, so that an object is not its own support.
-        self.bank.push(*_pool_objects(tokens, encoded, targets))
+        self.bank.push(_pool_objects(tokens, encoded, targets), targets)
         targets = limit_targets(targets, classes)
         decoded = self.decode(self.ask(encoded, tokens, classes, supports), targets)
         return self.box_losses(self.assign(decoded, targets, count_objects(inputs)), targets)
@@ -137,7 +137,8 @@ class MetaDAPE(DAPE):
         for record in track(support_records(dataset), "Prototypes"):
             image = mapper(record)
             targets, encoded = self.targets([image]), self.encode([image])
-            for feature, label in zip(*_pool_objects(self._tokens(encoded), encoded, targets)):
+            features = _pool_objects(self._tokens(encoded), encoded, targets)
+            for feature, label in zip(features[targets.valid], targets.classes[targets.valid]):
                 found[int(label)].append(feature)
         for index, features in found.items():
             self.bank.fill(index, torch.stack(features))
@@ -148,7 +149,6 @@ class MetaDAPE(DAPE):
 
 
 @torch.no_grad()
-def _pool_objects(tokens: Tensor, encoded: Encoded, targets: Targets) -> tuple[Tensor, Tensor]:
-    """The (n, F) features and (n,) classes of the batch's objects."""
-    features = pool_boxes(widen(tokens), targets.boxes, encoded.pyramid)
-    return features[targets.valid], targets.classes[targets.valid]
+def _pool_objects(tokens: Tensor, encoded: Encoded, targets: Targets) -> Tensor:
+    """The (B, G, F) features of the batch's objects."""
+    return pool_boxes(widen(tokens), targets.boxes, encoded.pyramid)

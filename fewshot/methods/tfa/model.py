@@ -20,7 +20,7 @@ from dape_d2.modeling.detector import Batch, Detector, count_classes, output_siz
 from dape_d2.precision import autocast, widen
 from dape_d2.weights.loading import FOREIGN_FORMATS
 
-from . import checkpoints
+from . import checkpoints, sampling  # noqa: F401
 
 FOREIGN_FORMATS.append(checkpoints)
 # Detectron2's anchor generator causes it.

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from builders import config, image_input, random_model, randomise
+from builders import SMALL_VIT, config, image_input, random_model, randomise
 from torch.testing import assert_close
 
 from dape_d2 import DapeError
@@ -32,6 +32,14 @@ def test_training_changes_only_class_rows_and_low_rank_updates(shapes, tmp_path)
     for key in changed - set(base.class_tensors()):
         assert any(text in key for text in cfg.LORA.TARGETS)
         assert torch.linalg.matrix_rank(after[key] - before[key], atol=1e-6) == 2
+
+
+def test_class_agnostic_logits_train_beside_a_pooled_classifier():
+    model = random_model(config(*SMALL_VIT, name="fewshot/lora_lite.yaml"))
+    add_adapters(model, ["ffn."], rank=2, alpha=2)
+    assert model.first_stage.class_head.weight.requires_grad
+    assert model.pooled_classifier.weight.requires_grad
+    assert not model.decoder.norm.weight.requires_grad
 
 
 def test_a_misspelt_target_is_refused():

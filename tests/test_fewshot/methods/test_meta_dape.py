@@ -105,7 +105,8 @@ def test_episodes_usually_ask_for_a_class_that_is_present():
 def test_bank_keeps_the_latest_supports_of_each_class():
     bank = SupportBank(2, dim=1)
     bank.fill(0, torch.tensor([[-1.0]]))
-    bank.push(torch.arange(20.0)[:, None], torch.ones(20, dtype=torch.int64))
+    classes = torch.ones(4, 5, dtype=torch.int64)
+    bank.push(torch.arange(20.0).view(4, 5, 1), Targets(classes, None, classes > 0))
     assert bank.latest[1, :, 0].tolist() == list(range(19, 19 - BANK_SIZE, -1))
     drawn = bank.draw(torch.tensor([[0, 1]] * 300), max_shots=1)[..., 0]
     assert set(drawn[:, 0].tolist()) == {-1}
