@@ -3,14 +3,18 @@
 import torch
 from torch import Tensor
 
+from .errors import DapeError
+
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def resolve_precision(name: str, device: str | torch.device) -> str:
     """Turn `MODEL.PRECISION` into a key of `DTYPES`; "auto" is 16-bit only where that is faster."""
+    kind, index = torch.device(device).type, torch.device(device).index or 0
+    if kind == "cuda" and index >= (count := torch.cuda.device_count()):
+        raise DapeError(f"MODEL.DEVICE is {str(device)!r}, but this machine has {count} GPUs.")
     if name != "auto":
         return name
-    kind = torch.device(device).type
     if kind == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     return "bf16" if kind == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"

@@ -1,9 +1,9 @@
 """Checks of config values that would otherwise fail late or go wrong silently."""
 
 import functools
+import re
 from typing import Any
 
-import torch
 from detectron2.config import CfgNode
 from detectron2.modeling import BACKBONE_REGISTRY, META_ARCH_REGISTRY
 
@@ -61,8 +61,9 @@ def check_config(cfg: CfgNode) -> None:
         require_choice(cfg, key, choices)
     require_choice(cfg, "MODEL.META_ARCHITECTURE", [name for name, _ in META_ARCH_REGISTRY])
     require_choice(cfg, "MODEL.BACKBONE.NAME", [name for name, _ in BACKBONE_REGISTRY])
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    require_choice(cfg, "MODEL.DEVICE", ["cpu", *(["cuda", *gpus] if gpus else [])])
+    # Whether it exists is checked on use: a cluster's jobs are planned on another machine.
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", cfg.MODEL.DEVICE):
+        raise DapeError(f"MODEL.DEVICE is {cfg.MODEL.DEVICE!r}; choose from cpu, cuda, cuda:<N>.")
 
     # A run of no steps turns given weights into a model folder.
     if cfg.SOLVER.MAX_ITER:

@@ -15,6 +15,11 @@ from .evaluation import Detections
 MIN_PICTURE_SIDE = 480
 
 
+def plain_text(text: str) -> str:
+    """Matplotlib would read text between dollar signs as a formula."""
+    return text.replace("$", r"\$")
+
+
 def _colour(label: int) -> tuple[float, float, float]:
     # Steps of the golden ratio keep any number of hues apart.
     return colorsys.hsv_to_rgb(label * 0.618 % 1, 0.8, 1.0)
@@ -36,9 +41,8 @@ def draw_detections(
         scale = max(1.0, MIN_PICTURE_SIDE / max(image.shape))
         picture = Visualizer(image, scale=scale).overlay_instances(
             boxes=detections.boxes[shown],
-            # Matplotlib would read text between dollar signs as a formula.
             labels=[
-                f"{dataset.classes[label]} {score:.0%}".replace("$", r"\$")
+                plain_text(f"{dataset.classes[label]} {score:.0%}")
                 for label, score in zip(classes, scores)
             ],
             assigned_colors=[_colour(label) for label in classes],

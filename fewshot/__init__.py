@@ -2,5 +2,6 @@
 
 from .config import add_fewshot_config, load_model_config
 from .methods import coco_rcnn, meta_dape, sparse_rcnn, tfa  # noqa: F401
+from .protocol.dataset_names import register_datasets
 
-__all__ = ["add_fewshot_config", "load_model_config"]
+__all__ = ["add_fewshot_config", "load_model_config", "register_datasets"]

@@ -26,6 +26,8 @@ def add_fewshot_config(cfg: CfgNode) -> None:
     adapt.DECAY_AT = 0.0
     adapt.LR_FACTORS = [["backbone", 0.1], ["sampling_offsets", 0.0]]
     adapt.RANDOM_FLIP = "horizontal"
+    # Load each shot with its own copy of the image, as TFA does, not an image's shots together.
+    adapt.RECORD_PER_BOX = False
     # The adapted model's architecture, if it is not the base model's.
     adapt.META_ARCHITECTURE = ""
     # For Sparse R-CNN and CoCo-RCNN.

@@ -1,11 +1,15 @@
-"""Parsing of SPLIT, SHOTS, --seeds and --size."""
+"""Parsing of SPLIT, SHOTS, --seeds and other arguments."""
 
 import re
 from pathlib import Path
+from typing import Annotated
 
-from typer import BadParameter
+from typer import Argument, BadParameter
 
 MAX_SEEDS = 10_000
+BenchmarkName = Annotated[
+    str, Argument(help="voc, voc07, voc07-dev, coco14, coco17, demo, or a YAML file.")
+]
 
 
 def parse_splits(text: str) -> list[int]:
@@ -31,6 +35,13 @@ def parse_seeds(text: str) -> list[int]:
     return list(dict.fromkeys(seeds))
 
 
+def parse_options(texts: list[str]) -> dict[str, str]:
+    """Long options without their dashes. A flag's value is empty."""
+    if bad := [text for text in texts if not re.fullmatch(r"[a-z][a-z-]*(=.+)?", text)]:
+        raise BadParameter(f"--sbatch is {bad[0]!r}; write NAME=VALUE, as in partition=gpu.")
+    return {name: value for name, _, value in (text.partition("=") for text in texts)}
+
+
 def parse_size(text: str) -> tuple[int, int]:
     if not (match := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", text)):
         raise BadParameter(f"--size is {text!r}; write height x width, as in 800x1333.")
@@ -52,7 +63,9 @@ def _numbers(text: str) -> list[int]:
     return list(dict.fromkeys(int(number) for number in re.findall(r"\d+", text)))
 
 
-def check_picture(path: Path) -> Path:
+def check_picture(path: Path | None) -> Path | None:
+    if path is None:
+        return None
     if path.suffix not in (".png", ".svg", ".pdf"):
         raise BadParameter(f"{path} must end in .png, .svg or .pdf.")
     if path.exists():

@@ -8,14 +8,8 @@ from typing import Annotated
 import typer
 from typer import Argument, BadParameter, Option
 
-from .arguments import (
-    check_picture,
-    parse_seeds,
-    parse_shots,
-    parse_size,
-    parse_splits,
-    parse_sweep,
-)
+from . import protocol_commands
+from .arguments import BenchmarkName, check_picture, parse_size
 from .console import command
 
 app = typer.Typer(
@@ -30,92 +24,14 @@ app.add_typer(data, name="data")
 plot = typer.Typer(help="Draw figures.", no_args_is_help=True)
 app.add_typer(plot, name="plot")
 
-BenchmarkName = Annotated[str, Argument(help="voc, voc07, voc07-dev or demo.")]
 ModelFolder = Annotated[Path, Argument(help="A saved model folder.")]
 Picture = Annotated[Path, Option(help="A new .png, .svg or .pdf file.", callback=check_picture)]
 logger = logging.getLogger("fewshot")
 
 
-@app.command()
-def fsod(
-    benchmark: BenchmarkName,
-    words: Annotated[
-        list[str] | None,
-        Argument(
-            metavar="[SPLIT] [SHOTS] [KEY VALUE]...",
-            help="split1 (the default) or split1,2,3; 10shot (the default) or 1,2,3,5,10shot; "
-            "then config overrides.",
-        ),
-    ] = None,
-    method: Annotated[
-        str,
-        Option(help="One or more of finetune,lora,meta-dape,sparse-rcnn,coco-rcnn,tfa."),
-    ] = "finetune",
-    preset: Annotated[
-        str | None, Option(help="paper, lite (the default) or tiny (demo's).")
-    ] = None,
-    seeds: Annotated[str | None, Option(help="0-9 by default; 0-2 for demo.")] = None,
-    setting: Annotated[str, Option(help="generalized or novel.")] = "generalized",
-    out: Annotated[Path | None, Option(help="By default, output/BENCHMARK.")] = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="List the stages; run nothing.")] = False,
-    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
-) -> None:
-    """Train on base classes, adapt to K shots for each seed, test, and print the table."""
-    splits, shots, overrides = parse_sweep(words or [])
-    chosen_seeds = None if seeds is None else parse_seeds(seeds)
-    with command():
-        from fewshot.pipeline.stage import with_ancestors
-        from fewshot.pipeline.steps import PICTURES_FOLDER
-        from fewshot.pipeline.sweep import Sweep
-        from fewshot.protocol.registry import load_benchmark
-        from fewshot.report.table import aggregate, save_table, to_markdown
-
-        loaded = load_benchmark(benchmark)
-        sweep = Sweep(
-            benchmark=loaded,
-            splits=splits,
-            shots=shots,
-            seeds=chosen_seeds or range(loaded.num_seeds),
-            methods=list(dict.fromkeys(method.split(","))),
-            preset=preset or loaded.preset,
-            setting=setting,
-            out=out or Path("output", loaded.name),
-            overrides=overrides,
-        )
-        if dry_run:
-            stages = with_ancestors(sweep.stages)
-            rows = [{"stage": str(stage.folder), "done": stage.done} for stage in stages]
-            text = "".join(f"{'done ' if s.done else 'to do'}  {s.folder}\n" for s in stages)
-        else:
-            rows = aggregate(sweep.run())
-            text = to_markdown(rows)
-            save_table(rows, sweep.table_name)
-            logger.info("Table: %s.md", sweep.table_name)
-            logger.info("Pictures: %s", sweep.stages[0].folder / PICTURES_FOLDER)
-        print(json.dumps(rows, indent=1) if as_json else text.rstrip())
-
-
-@app.command("shots")
-def draw_shots(
-    benchmark: BenchmarkName,
-    split: Annotated[str, Argument(help="Such as split1.")],
-    shots: Annotated[str, Argument(help="Such as 10shot.")],
-    out: Annotated[Path, Option(help="The COCO JSON file to write.")],
-    seed: Annotated[int, Option(min=0)] = 0,
-) -> None:
-    """Write one K-shot set of the base and novel classes."""
-    splits, counts = parse_splits(split), parse_shots(shots)
-    if len(splits) > 1 or len(counts) > 1:
-        raise BadParameter("A shot file holds one split and one K.")
-    with command():
-        from fewshot.protocol.registry import load_benchmark
-        from fewshot.protocol.shots import ShotSampler, write_shots
-
-        loaded = load_benchmark(benchmark)
-        classes = loaded.split(splits[0])
-        sampler = ShotSampler(loaded.train, loaded.root)
-        write_shots(sampler.draw(classes.base + classes.novel, counts[0], seed), out)
-        logger.info("Wrote %s; its file names are relative to %s", out, loaded.root)
+app.command()(protocol_commands.fsod)
+app.command("shots")(protocol_commands.draw_shots)
+app.command()(protocol_commands.table)
 
 
 @app.command(
@@ -223,7 +139,7 @@ def heads(
 
 
 @data.command()
-def download(benchmark: Annotated[str, Argument(help="voc or voc07.")]) -> None:
+def download(benchmark: Annotated[str, Argument(help="voc, voc07, coco14 or coco17.")]) -> None:
     """Fetch, verify and unpack a benchmark under $DETECTRON2_DATASETS (default: ./datasets)."""
     with command():
         from dape_d2.data.dataset import data_root

@@ -26,9 +26,11 @@ def run(cfg: Any, args: Namespace) -> None:
         from detectron2.utils import comm
 
         from dape_d2.engine.jobs import score_only, train_and_score
+        from fewshot import register_datasets
 
         if not comm.is_main_process():
             logging.disable(logging.WARNING)
+        register_datasets(cfg)
         scores = (score_only if args.eval_only else train_and_score)(cfg, args.resume)
         if scores and comm.is_main_process():
             print(json.dumps(scores, indent=1))

@@ -3,5 +3,5 @@ LORA:
   RANK: 8
   ALPHA: 16.0
 ADAPT:
-  BASE_LR: 0.0008
-  LR_FACTORS: [[pooled_classifier, 2.0]]
+  BASE_LR: 0.0032
+  LR_FACTORS: [[pooled_classifier, 0.5]]

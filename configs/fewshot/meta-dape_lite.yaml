@@ -7,8 +7,3 @@ META:
 SOLVER:
   # Base training learns nothing for a particular class.
   LR_FACTORS: [[pooled_classifier, 0.0], [sampling_offsets, 0.1]]
-ADAPT:
-  EPOCHS: 6
-  MIN_ITER: 40
-  BASE_LR: 0.0001
-  LR_FACTORS: [[pooled_classifier, 8.0], [sampling_offsets, 0.0]]

@@ -24,7 +24,7 @@ def load_dataset(name: str, images: str = "") -> Dataset:
             return read_coco(Path(name), Path(images or Path(name).parent))
         raise DapeError(f"No data set is registered as {name!r}, and it is not a .json file.")
     metadata = MetadataCatalog.get(name)
-    if is_voc(name):
+    if is_voc(name) and metadata.get("dirname"):
         return read_voc(Path(metadata.dirname), metadata.split, metadata.thing_classes)
     if metadata.get("evaluator_type") == "coco" and metadata.get("json_file"):
         return read_coco(Path(metadata.json_file), Path(metadata.image_root))

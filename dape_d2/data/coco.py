@@ -1,27 +1,37 @@
 """Reader and writer for COCO JSON."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
 from detectron2.structures import BoxMode
 
 from ..errors import DapeError
-from .dataset import Dataset, Record, finite, xyxy
+from .dataset import Dataset, Record, finite, xywh
 
 OPTIONAL_FIELDS = ("area", "iscrowd", "difficult", "segmentation")
 
 
-def read_coco(path: Path, image_root: Path) -> Dataset:
-    """Read a COCO file whose file names are relative to `image_root`. Classes go by their id."""
+def read_coco(path: Path, image_root: Path, masks: bool = True) -> Dataset:
+    """Read a COCO file whose file names are relative to `image_root`. Classes go by their id.
+
+    Without `masks`, segmentations are dropped as they are parsed: they are most of COCO's memory.
+    """
     try:
-        return _parse(json.loads(path.read_bytes()), image_root)
+        content = json.loads(path.read_bytes(), object_hook=None if masks else _without_mask)
+        return _parse(content, image_root)
     except OSError as error:
         raise DapeError(f"{path}: {error.strerror}.") from error
     except KeyError as error:
         raise DapeError(f"{path}: the field {error} is missing.") from error
     except (TypeError, ValueError) as error:
         raise DapeError(f"{path}: not valid COCO JSON: {error}.") from error
+
+
+def _without_mask(node: dict[str, Any]) -> dict[str, Any]:
+    node.pop("segmentation", None)
+    return node
 
 
 def _parse(content: dict[str, Any], image_root: Path) -> Dataset:
@@ -42,7 +52,7 @@ def _parse(content: dict[str, Any], image_root: Path) -> Dataset:
         raise ValueError("two images have the same id")
     if min(len(labels), len(set(classes))) != len(categories):
         raise ValueError("two categories have the same id or name")
-    for item in content["annotations"]:
+    for position, item in enumerate(content["annotations"]):
         for field, known in (("image_id", records), ("category_id", labels)):
             if item[field] not in known:
                 raise ValueError(f"an annotation has the unknown {field} {item[field]!r}")
@@ -51,6 +61,7 @@ def _parse(content: dict[str, Any], image_root: Path) -> Dataset:
             "bbox": [x, y, width, height],
             "bbox_mode": BoxMode.XYWH_ABS,
             "category_id": labels[item["category_id"]],
+            "position": position,
         }
         records[item["image_id"]]["annotations"].append(annotation | _optional_fields(item))
     return Dataset(classes, list(records.values()))
@@ -64,22 +75,24 @@ def to_coco(dataset: Dataset, image_root: Path | None = None) -> dict[str, Any]:
     """The content of a COCO file. Images, classes and annotations are numbered from 1."""
     images, annotations = [], []
     for image_id, record in enumerate(dataset.records, start=1):
-        file = Path(record["file_name"])
+        file = record["file_name"]
         images.append(
             {
                 "id": image_id,
-                "file_name": (file.relative_to(image_root) if image_root else file).as_posix(),
+                "file_name": Path(
+                    os.path.relpath(file, image_root) if image_root else file
+                ).as_posix(),
                 "height": record["height"],
                 "width": record["width"],
             }
         )
         for annotation in record["annotations"]:
-            x0, y0, x1, y1 = xyxy(annotation)
+            box = xywh(annotation)
             item = {
                 "image_id": image_id,
                 "category_id": annotation["category_id"] + 1,
-                "bbox": [x0, y0, x1 - x0, y1 - y0],
-                "area": (x1 - x0) * (y1 - y0),
+                "bbox": box,
+                "area": box[2] * box[3],
                 "iscrowd": 0,
             }
             annotations.append(item | _optional_fields(annotation))

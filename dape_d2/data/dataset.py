@@ -33,6 +33,14 @@ def xyxy(annotation: Record) -> list[float]:
             raise DapeError(f"Boxes must be XYXY_ABS or XYWH_ABS, not {other!r}.")
 
 
+def xywh(annotation: Record) -> list[float]:
+    """An annotation's box as COCO has it."""
+    if annotation["bbox_mode"] == BoxMode.XYWH_ABS:  # not through its corners, which would round
+        return [float(value) for value in annotation["bbox"]]
+    x0, y0, x1, y1 = xyxy(annotation)
+    return [x0, y0, x1 - x0, y1 - y0]
+
+
 def make_annotation(box: Sequence[float], category_id: int, **flags: Any) -> Record:
     """The annotation of an (x0, y0, x1, y1) box."""
     return {"bbox": list(box), "bbox_mode": BoxMode.XYXY_ABS, "category_id": category_id, **flags}
@@ -58,7 +66,7 @@ class Dataset:
     Attributes:
         classes: names, indexed by the annotations' `category_id`.
         records: one Detectron2 dataset dict an image. Annotations may carry the flags
-            `iscrowd` (COCO) and `difficult` (VOC).
+            `iscrowd` (COCO) and `difficult` (VOC), and their `position` in a COCO file.
     """
 
     classes: tuple[str, ...]
@@ -82,6 +90,10 @@ class Dataset:
         ]
         return Dataset(tuple(classes), records)
 
+    def including(self, classes: Sequence[str]) -> "Dataset":
+        """The same data, which now also knows `classes`, if only as ones without objects."""
+        return Dataset(tuple(dict.fromkeys([*self.classes, *classes])), self.records)
+
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the classes, annotations and image contents, but not of where images lie."""
@@ -94,4 +106,5 @@ def concatenate(parts: Sequence[Dataset]) -> Dataset:
     classes = parts[0].classes
     if others := [part.classes for part in parts if set(part.classes) != set(classes)]:
         raise DapeError(f"Cannot join data with classes {list(classes)} and {list(others[0])}.")
-    return Dataset(classes, [record for part in parts for record in part.select(classes).records])
+    aligned = (part if part.classes == classes else part.select(classes) for part in parts)
+    return Dataset(classes, [record for part in aligned for record in part.records])

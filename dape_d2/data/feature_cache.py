@@ -31,11 +31,21 @@ class FeatureCache:
     def __init__(self, backbone: FrozenViT, folder: Path, limit_bytes: float) -> None:
         self.backbone = backbone
         self.folder = folder
+        self.limit_bytes = limit_bytes
         self.free_bytes = limit_bytes - sum(p.stat().st_size for p in folder.glob("*.safetensors"))
 
     @property
     def full(self) -> bool:
         return self.free_bytes <= 0
+
+    def expect(self, pixels: int) -> None:
+        """Images that will not all fit must leave half of the cache to test images and shots.
+
+        Every run of a sweep reads those, so they save far more than further training images.
+        """
+        (shape,) = self.backbone.output_shape().values()
+        if 2 * shape.channels * pixels / shape.stride**2 > self.free_bytes:
+            self.free_bytes -= self.limit_bytes / 2
 
     def _path(self, key: str) -> Path:
         return self.folder / f"{hash_values(self.backbone.fingerprint, key)[:32]}.safetensors"

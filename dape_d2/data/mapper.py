@@ -1,5 +1,6 @@
 """Dataset dict -> model input. Augmentation is a pure function of the record and a seed."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -127,16 +128,17 @@ class Mapper:
         if self.cache is None:
             return
         missing = [
-            (key, partial(self._pixels, record, view))
+            (key, record, view)
             for record in records
             for start in self._flips(record)
             for view in (start.resize(size, self.max_size) for size in self.min_sizes)
             if (key := view.key(record)) not in self.cache
         ]
-        for key, load_image in track(missing, "Backbone features"):
+        self.cache.expect(sum(math.prod(view.size) for *_, view in missing))
+        for key, record, view in track(missing, "Backbone features"):
             if self.cache.full:
                 break
-            self.cache.get(key, load_image)
+            self.cache.get(key, partial(self._pixels, record, view))
 
     def _flips(self, record: Record) -> list[View]:
         view = View((record["height"], record["width"]))

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from detectron2.config import CfgNode
+from detectron2.data import MetadataCatalog
 from detectron2.engine import hooks
 from detectron2.modeling import build_model
 from detectron2.utils import comm
@@ -28,7 +29,7 @@ def train_and_score(cfg: CfgNode, resume: bool = False) -> Scores:
         raise DapeError("DATASETS.TRAIN names no data set.")
     dataset = concatenate([_load(cfg, name) for name in cfg.DATASETS.TRAIN])
     # Read first, so that a mistake in them does not wait for the end of training.
-    tests = {name: _load(cfg, name).select(dataset.classes) for name in cfg.DATASETS.TEST}
+    tests = {name: _for_classes(_load(cfg, name), dataset.classes) for name in cfg.DATASETS.TEST}
     trainer = Trainer(cfg, dataset, resume)
     scores: Scores = {}
 
@@ -57,6 +58,7 @@ def score_only(cfg: CfgNode, resume: bool = False) -> Scores:
     wanted, known = next(iter(tests.values())).classes, read_weights(Path(source)).classes
     if not (classes := [name for name in wanted if name in known or not known]):
         raise DapeError(f"{source} knows none of the test classes {list(wanted)}.")
+    tests = {name: _for_classes(test, tuple(classes)) for name, test in tests.items()}
     cfg = with_classes(cfg, classes)
     cfg.MODEL.WEIGHTS = source
     model = build_model(cfg)
@@ -71,11 +73,17 @@ def _load(cfg: CfgNode, name: str) -> Dataset:
     return dataset
 
 
+def _for_classes(test: Dataset, classes: tuple[str, ...]) -> Dataset:
+    """A test set may have more classes than the model, or only some of its classes."""
+    return (test.including(classes) if {*test.classes} < {*classes} else test).select(classes)
+
+
 def _score(cfg: CfgNode, model: Any, tests: dict[str, Dataset]) -> Scores:
     scores = {}
     for name, dataset in tests.items():
         metric = voc07_average_precision if is_voc(name) else coco_average_precision
-        scores[name] = evaluate(cfg, model, dataset, metric).evaluate()
+        groups = MetadataCatalog.get(name).get("class_groups")
+        scores[name] = evaluate(cfg, model, dataset, metric).evaluate(groups)
     if scores and comm.is_main_process():
         write_json(Path(cfg.OUTPUT_DIR, "scores.json"), scores)
     return scores

@@ -3,7 +3,10 @@ from .evaluator import BoxEvaluator, Detections, Metric, summarise
 from .masks import MaskEvaluator
 from .voc import voc07_average_precision
 
+METRICS: dict[str, Metric] = {"coco": coco_average_precision, "voc07": voc07_average_precision}
+
 __all__ = [
+    "METRICS",
     "BoxEvaluator",
     "Detections",
     "MaskEvaluator",

@@ -1,12 +1,12 @@
-"""COCO's box and mask average precision, from pycocotools."""
+"""COCO's box and mask average precision. hotcoco computes pycocotools' numbers, much faster."""
 
 import contextlib
 import io
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
+from hotcoco import COCO, COCOeval
 
 from ..data.coco import to_coco
 from ..data.dataset import Dataset
@@ -17,32 +17,42 @@ from .evaluator import Detections
 def coco_average_precision(
     dataset: Dataset, detections: Detections, masks: Sequence[Rle] | None = None
 ) -> np.ndarray:
-    """A `Metric`: 101 recall points, all object sizes, 100 detections an image and class.
+    """A `Metric`: 101 recall points, four ranges of size, 100 detections an image and class.
 
     It scores the detections' `masks` if there are any, and otherwise their boxes.
     """
-    corners, sides = detections.boxes[:, :2], detections.boxes[:, 2:] - detections.boxes[:, :2]
-    kind, shapes = "bbox", np.hstack([corners, sides]).tolist()
-    content = to_coco(dataset)
-    if masks is not None:
-        kind, shapes = "segmentation", list(masks)
-        codes = (to_rle(a, record) for record in dataset.records for a in record["annotations"])
-        for annotation, code in zip(content["annotations"], codes):
-            annotation["segmentation"] = code
-    columns = (detections.images + 1, detections.classes + 1, detections.scores)
-    rows = [
-        {"image_id": image, "category_id": category, "score": score, kind: shape}
-        for image, category, score, shape in zip(*(c.tolist() for c in columns), shapes)
-    ]
+    # Tied scores rank by their images' ids. Numbers come before text, should there be both.
+    keys = [(isinstance(id_ := record["image_id"], str), id_) for record in dataset.records]
+    order = sorted(range(len(keys)), key=keys.__getitem__)
+    images, classes = np.argsort(order)[detections.images] + 1, detections.classes + 1
+    ordered = Dataset(dataset.classes, [dataset.records[index] for index in order])
+
+    found: Any
+    if masks is None:
+        corners, ends = np.hsplit(detections.boxes, 2)
+        found = np.column_stack([images, corners, ends - corners, detections.scores, classes])
+    else:
+        columns = (images.tolist(), classes.tolist(), detections.scores.tolist(), masks)
+        fields = ("image_id", "category_id", "score", "segmentation")
+        found = [dict(zip(fields, row)) for row in zip(*columns)]
     with contextlib.redirect_stdout(io.StringIO()):
-        truth = COCO()
-        truth.dataset = content
-        truth.createIndex()
-        # loadRes fails on an empty list.
-        evaluation = COCOeval(truth, truth.loadRes(rows) if rows else COCO(), kind[:4])
-        evaluation.params.areaRng = evaluation.params.areaRng[:1]
+        truth = _ground_truth(ordered, with_masks=masks is not None)
+        evaluation: Any = COCOeval(
+            truth, truth.load_res(found), "bbox" if masks is None else "segm"
+        )
         evaluation.params.maxDets = [100]
         evaluation.evaluate()
         evaluation.accumulate()
-    precision = evaluation.eval["precision"][..., 0, 0].mean(1).T  # -1 without objects
+    # (thresholds, recall points, classes, sizes, 1), and -1 without objects.
+    precision = evaluation.eval["precision"][..., 0].mean(1).transpose(1, 2, 0)
     return np.where(precision < 0, np.nan, 100 * precision)
+
+
+def _ground_truth(dataset: Dataset, with_masks: bool) -> COCO:
+    content = to_coco(dataset)
+    objects = ((a, record) for record in dataset.records for a in record["annotations"])
+    for item, (annotation, record) in zip(content["annotations"], objects):
+        item.pop("segmentation", None)
+        if with_masks:
+            item["segmentation"] = to_rle(annotation, record)
+    return COCO(content)

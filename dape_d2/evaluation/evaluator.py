@@ -1,8 +1,8 @@
 """Collects detections and reports a metric for each class."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from detectron2.evaluation import DatasetEvaluator
@@ -11,6 +11,7 @@ from detectron2.utils import comm
 from ..data.dataset import Dataset, Record
 from ..errors import DapeError
 
+T = TypeVar("T")
 IOU_THRESHOLDS = np.arange(50, 100, 5) / 100
 
 
@@ -30,15 +31,27 @@ class Detections(NamedTuple):
     boxes: np.ndarray
 
 
-# Returns (classes, IOU_THRESHOLDS) average precision in percent; NaN for a class without objects.
+# Returns average precision in percent, as (classes, sizes, IOU_THRESHOLDS); NaN without objects.
+# The first size is "all". COCO's small, medium and large may follow.
 Metric = Callable[[Dataset, Detections], np.ndarray]
+# Classes to average over besides all of them, by the prefix of their scores' names.
+Groups = Mapping[str, Collection[str]]
 
 
-def summarise(precision: np.ndarray) -> dict[str, float | None]:
-    """AP, AP50 and AP75 over those rows of a `Metric` that have objects; None if none has."""
-    rows = precision[~np.isnan(precision[:, 0])]
-    columns = {"AP": rows, "AP50": rows[:, 0], "AP75": rows[:, 5]}
-    return {name: float(values.mean()) if len(rows) else None for name, values in columns.items()}
+def summarise(precision: np.ndarray, prefix: str = "") -> dict[str, float | None]:
+    """Means over those rows of a `Metric` that have objects; None if none has."""
+    columns = {"AP": precision[:, 0], "AP50": precision[:, 0, 0], "AP75": precision[:, 0, 5]}
+    columns |= dict(zip(("APs", "APm", "APl"), precision.swapaxes(0, 1)[1:]))
+    return {
+        prefix + name: None if np.isnan(values).all() else float(np.nanmean(values))
+        for name, values in columns.items()
+    }
+
+
+def in_order(by_image: dict[int, T]) -> list[T]:
+    """All processes' values, in the order of the data set."""
+    merged = {k: v for part in comm.all_gather(by_image) for k, v in part.items()}
+    return [merged[index] for index in sorted(merged)]
 
 
 class BoxEvaluator(DatasetEvaluator):
@@ -66,20 +79,25 @@ class BoxEvaluator(DatasetEvaluator):
             )
 
     def detections(self) -> Detections:
-        """All processes' detections, in the order of the data set."""
-        merged = {k: v for part in comm.all_gather(self._by_image) for k, v in part.items()}
+        """All processes' detections."""
         none = Detections(np.zeros(0, int), np.zeros(0, int), np.zeros(0), np.zeros((0, 4)))
-        return Detections(*map(np.concatenate, zip(none, *(merged[k] for k in sorted(merged)))))
+        return Detections(*map(np.concatenate, zip(none, *in_order(self._by_image))))
 
     def average_precision(self) -> np.ndarray:
         return self.metric(self.dataset, self.detections())
 
-    def evaluate(self) -> OrderedDict[str, Any]:
+    def evaluate(self, groups: Groups | None = None) -> OrderedDict[str, Any]:
         """Detectron2's layout: {"bbox": {"AP", "AP50", "AP75", "AP-<class>", "AP50-<class>"}}."""
-        return OrderedDict(bbox=self.report(self.average_precision()))
+        tasks = self.precision_by_task(self.detections()).items()
+        return OrderedDict((task, self._report(values, groups or {})) for task, values in tasks)
 
-    def report(self, precision: np.ndarray) -> dict[str, float]:
+    def precision_by_task(self, detections: Detections) -> dict[str, np.ndarray]:
+        return {"bbox": self.metric(self.dataset, detections)}
+
+    def _report(self, precision: np.ndarray, groups: Groups) -> dict[str, float]:
         results = summarise(precision)
+        for prefix, names in groups.items():
+            results |= summarise(precision[np.isin(self.dataset.classes, list(names))], prefix)
         for name, row in zip(self.dataset.classes, precision):
             scores = summarise(row[None])
             results |= {f"{key}-{name}": scores[key] for key in ("AP", "AP50")}

@@ -1,15 +1,13 @@
 """Scores masks beside boxes."""
 
-from collections import OrderedDict
 from collections.abc import Sequence
-from typing import Any
 
-from detectron2.utils import comm
+import numpy as np
 
 from ..data.dataset import Record
 from ..data.masks import Rle, encode
 from .coco import coco_average_precision
-from .evaluator import BoxEvaluator
+from .evaluator import BoxEvaluator, Detections, in_order
 
 
 class MaskEvaluator(BoxEvaluator):
@@ -25,11 +23,7 @@ class MaskEvaluator(BoxEvaluator):
             masks = output["instances"].pred_masks.cpu().numpy()
             self._masks[self._indices[image["image_id"]]] = [encode(mask) for mask in masks]
 
-    def evaluate(self) -> OrderedDict[str, Any]:
-        merged = {k: v for part in comm.all_gather(self._masks) for k, v in part.items()}
-        masks = [mask for index in sorted(merged) for mask in merged[index]]
-        results = super().evaluate()
-        results["segm"] = self.report(
-            coco_average_precision(self.dataset, self.detections(), masks)
-        )
-        return results
+    def precision_by_task(self, detections: Detections) -> dict[str, np.ndarray]:
+        masks = [mask for image in in_order(self._masks) for mask in image]
+        segm = coco_average_precision(self.dataset, detections, masks)
+        return super().precision_by_task(detections) | {"segm": segm}

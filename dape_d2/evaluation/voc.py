@@ -37,7 +37,7 @@ def voc07_average_precision(dataset: Dataset, detections: Detections) -> np.ndar
             detections.images[chosen], boxes, truth[:, 0], truth[:, 3:] + TO_VOC
         )
         precision[label] = [_eleven_points(match, iou > t, ignored) for t in IOU_THRESHOLDS]
-    return 100 * precision
+    return 100 * precision[:, None]
 
 
 def _best_matches(

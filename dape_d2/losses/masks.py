@@ -32,6 +32,10 @@ class MaskFeatures(NamedTuple):
         height, width, _ = self.values.shape
         return (embeddings @ self.values.flatten(0, 1).T).view(len(embeddings), 1, height, width)
 
+    def at(self, points: Tensor) -> Tensor:
+        """(D, P) features at (1, P, 2) points. Sampling is linear, so the product may follow it."""
+        return sample_points(self.values.permute(2, 0, 1)[None], points * self.extent)[0]
+
 
 def sample_points(maps: Tensor, points: Tensor) -> Tensor:
     """Bilinear samples of (n, C, h, w) maps at (n, P, 2) points in [0, 1]: (n, C, P)."""
@@ -44,6 +48,15 @@ def _look_up(masks: Tensor, objects: Tensor, points: Tensor) -> Tensor:
     height, width = masks.shape[1:]
     x, y = ((points[..., i] * n).long().clamp(0, n - 1) for i, n in enumerate((width, height)))
     return masks[objects[:, None], y, x].to(points.dtype)
+
+
+def _look_up_all(masks: Tensor, points: Tensor) -> Tensor:
+    """(G, P), for (1, P, 2) points."""
+    return _look_up(masks, torch.arange(len(masks), device=masks.device), points)
+
+
+def _uniform(masks: int, count: int, like: Tensor) -> Tensor:
+    return torch.rand(masks, count, 2, device=like.device, dtype=like.dtype)
 
 
 def _dice(intersections: Tensor, totals: Tensor) -> Tensor:
@@ -77,15 +90,16 @@ class MaskCriterion:
     ) -> dict[str, Tensor]:
         """Weighted sums for (..., B, N, D) embeddings and each image's (G, H, W) boolean masks."""
         assignments = assignment.expand(embeddings.shape[:-1]).unbind(-2)
-        logits, labels = [], []
+        samples = []
         for index, vectors in enumerate(seeded_by_image(embeddings.unbind(-3))):
-            slots = assignments[index]
-            matched, extent = slots != BACKGROUND, features[index].extent
-            maps, objects = features[index].logits(vectors[matched]), slots[matched]
-            points = self._draw_points(maps, extent, targets.boxes[index, objects])
-            logits.append(sample_points(maps, points * extent)[:, 0])
-            labels.append(_look_up(truth[index], objects, points))
-        logit, label = torch.cat(logits), torch.cat(labels)
+            matched = assignments[index] != BACKGROUND
+            objects = assignments[index][matched]
+            image = (vectors[matched], features[index], truth[index], objects)
+            if self.box_scale:
+                samples.append(self._sample_boxes(*image, targets.boxes[index, objects]))
+            else:
+                samples.append(self._sample_image(*image))
+        logit, label = map(torch.cat, zip(*samples))
         bce = F.binary_cross_entropy_with_logits(logit, label, reduction="sum") / self.num_points
         p = logit.sigmoid()
         dice = _dice((p * label).sum(-1), (p + label).sum(-1)).sum()
@@ -101,11 +115,9 @@ class MaskCriterion:
     ) -> Tensor:
         """(..., B, G, N): both losses for every pair, on uniform points that an image shares."""
         costs, images = [], zip(embeddings.unbind(-3), features, truth)
-        for vectors, (values, extent), masks in seeded_by_image(images):
-            points = torch.rand(1, self.num_points, 2, device=values.device, dtype=values.dtype)
-            labels = _look_up(masks, torch.arange(len(masks), device=masks.device), points)
-            # Sampling is linear, so it can come before the product and no mask is ever made.
-            sampled = sample_points(values.permute(2, 0, 1)[None], points * extent)[0]
+        for vectors, image_features, masks in seeded_by_image(images):
+            points = _uniform(1, self.num_points, like=vectors)
+            labels, sampled = _look_up_all(masks, points), image_features.at(points)
             layers = [
                 self._pair_cost(x @ sampled, labels)
                 for x in vectors.reshape(-1, *vectors.shape[-2:])
@@ -121,18 +133,37 @@ class MaskCriterion:
         dice = _dice(labels @ p.T, p.sum(-1) + labels.sum(-1, keepdim=True))
         return self.bce_weight * bce + self.dice_weight * dice
 
-    @torch.no_grad()
-    def _draw_points(self, maps: Tensor, extent: Tensor, boxes: Tensor) -> Tensor:
-        def uniform(count: int) -> Tensor:
-            points = torch.rand(len(boxes), count, 2, device=boxes.device, dtype=boxes.dtype)
-            if not self.box_scale:
-                return points
-            centres, sides = enlarge(boxes, self.box_scale)[:, None].chunk(2, dim=-1)
-            return (centres + (points - 0.5) * sides).clamp(0, 1)
-
+    def _hardest(self, logits: Tensor) -> Tensor:
+        """The places of the least certain among (n, candidates) logits."""
         count = int(self.uncertain_share * self.num_points)
-        candidates = uniform(self.oversampling * self.num_points)
-        certainty = sample_points(maps, candidates * extent)[:, 0].abs()
-        hardest = certainty.topk(count, largest=False, sorted=False).indices
+        return logits.detach().abs().topk(count, largest=False, sorted=False).indices
+
+    def _sample_image(
+        self, vectors: Tensor, features: MaskFeatures, truth: Tensor, objects: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """(n, P) logits and labels. All masks choose from the same draws, so none is ever made."""
+        candidates = _uniform(1, self.oversampling * self.num_points, like=vectors)
+        logits = vectors @ features.at(candidates)
+        hardest = self._hardest(logits)
+        labels = _look_up_all(truth, candidates)[objects[:, None], hardest]
+        fresh = _uniform(1, self.num_points - hardest.shape[1], like=vectors)
+        return (
+            torch.cat([logits.gather(1, hardest), vectors @ features.at(fresh)], dim=1),
+            torch.cat([labels, _look_up_all(truth, fresh)[objects]], dim=1),
+        )
+
+    def _sample_boxes(
+        self, vectors: Tensor, features: MaskFeatures, truth: Tensor, objects: Tensor, boxes: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """(n, P) logits and labels, each mask's from within its own box."""
+        maps = features.logits(vectors)
+        centres, sides = enlarge(boxes, self.box_scale)[:, None].chunk(2, dim=-1)
+
+        def draw(count: int) -> Tensor:
+            return (centres + (_uniform(len(boxes), count, like=boxes) - 0.5) * sides).clamp(0, 1)
+
+        candidates = draw(self.oversampling * self.num_points)
+        hardest = self._hardest(sample_points(maps.detach(), candidates * features.extent)[:, 0])
         chosen = candidates.take_along_dim(hardest[..., None], dim=1)
-        return torch.cat([chosen, uniform(self.num_points - count)], dim=1)
+        points = torch.cat([chosen, draw(self.num_points - hardest.shape[1])], dim=1)
+        return sample_points(maps, points * features.extent)[:, 0], _look_up(truth, objects, points)

@@ -37,12 +37,15 @@ def config_keys(cfg: CfgNode) -> ConfigKeys:
     settings = _without(cfg, NO_EFFECT)
     model = settings["MODEL"]
     # What a setting stands for counts, not how it is spelt.
-    model["PRECISION"] = resolve_precision(cfg.MODEL.PRECISION, cfg.MODEL.DEVICE)
+    if cfg.MODEL.PRECISION == "auto":
+        model["PRECISION"] = resolve_precision("auto", cfg.MODEL.DEVICE)
     files = [(model, "WEIGHTS"), (model, "FOLDER"), (model["TIMM"], "FILE")]
     for node, key in [*files, (settings["COCO_RCNN"], "ENCODER_FILE")]:
         node[key] = node[key] and hash_file(weights_file(Path(node[key])))
-    backbone = frozen_backbone(cfg)
-    shared = (dape_d2.__version__, backbone and backbone.fingerprint)
+    on_cpu = cfg.clone()  # planning needs no GPU
+    on_cpu.MODEL.DEVICE = "cpu"
+    backbone = frozen_backbone(on_cpu)
+    shared = (dape_d2.__version__, backbone and backbone.weights_hash)
     # Methods with the same base architecture share its training, whatever their own sections hold.
     architecture = META_ARCH_REGISTRY.get(cfg.MODEL.META_ARCHITECTURE)
     adaptation = tuple(name for name in METHOD_SECTIONS if name not in architecture.config_sections)

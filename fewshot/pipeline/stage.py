@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from dape_d2.files import hash_file, write_text
 
@@ -48,6 +48,17 @@ class Stage:
         finished = self.digest is not None and (self.folder / self.product).exists()
         return finished and all(parent.done for parent in self.parents) and self._is_current()
 
+    @property
+    def busy(self) -> bool:
+        """Whether another process is at this stage or an ancestor."""
+        try:
+            if self.folder.exists():
+                with self._lock().acquire(blocking=False):
+                    pass
+        except Timeout:
+            return True
+        return any(parent.busy for parent in self.parents)
+
     def run(self) -> None:
         """Produce the output, and first those of the parents, unless it is there."""
         if self.done:
@@ -55,7 +66,7 @@ class Stage:
         for parent in self.parents:
             parent.run()
         self.folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(self.folder.with_name(f".{self.folder.name}.lock")):
+        with self._lock():
             if self.done:
                 return
             # A parent was run again and came out differently, as training on a GPU may.
@@ -68,6 +79,9 @@ class Stage:
             write_text(self.folder / DONE_FILE, hash_file(self.folder / self.product))
             for path in [path for pattern in self.scratch for path in self.folder.glob(pattern)]:
                 path.unlink()
+
+    def _lock(self) -> FileLock:
+        return FileLock(self.folder.with_name(f".{self.folder.name}.lock"))
 
     def _parent_digests(self) -> str:
         return "".join(f"{parent.digest}\n" for parent in self.parents)

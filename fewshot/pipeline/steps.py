@@ -1,8 +1,9 @@
 """The work of each kind of stage. The last argument is always the stage's folder."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from detectron2.config import CfgNode
 from detectron2.modeling import build_model
@@ -12,20 +13,19 @@ from dape_d2.data.coco import read_coco
 from dape_d2.data.dataset import Dataset
 from dape_d2.engine.inference import evaluate
 from dape_d2.engine.trainer import MODEL_FOLDER
-from dape_d2.files import write_json
+from dape_d2.evaluation import Metric
+from dape_d2.files import hash_file, write_json
 from dape_d2.visualize import draw_detections
 from dape_d2.weights import read_manifest
 from dape_d2.weights.folder import WEIGHTS
 
 from ..methods import Method
 from ..methods.method import adapted_architecture
-from ..protocol.benchmark import Benchmark
-from ..report.record import Conditions, Result
-from .stage import Stage
+from ..protocol.shots import record_per_box
+from ..report.record import RECORD_FILE, Conditions, Result
 
 MODEL_FILE = Path(MODEL_FOLDER, WEIGHTS)
 SHOTS_FILE = Path("shots.json")
-RECORD_FILE = Path("result.json")
 CHECKPOINTS = ("last_checkpoint", "model_*.pth")
 PICTURES_FOLDER = "pictures"
 NUM_PICTURES = 8
@@ -34,8 +34,18 @@ PICTURE_MIN_SCORE = 0.3
 logger = logging.getLogger(__name__)
 
 
-def train_base(method: Method, cfg: CfgNode, base: Dataset, folder: Path) -> None:
-    method.train_base(_writing_to(cfg, folder), base)
+class Scoring(NamedTuple):
+    cfg: CfgNode
+    test: Dataset
+    metric: Metric
+    novel: Sequence[str]
+
+
+def train_base(
+    method: Method, cfg: CfgNode, train: Dataset, classes: Sequence[str], folder: Path
+) -> None:
+    """Images with novel objects stay in; only those boxes go."""
+    method.train_base(_writing_to(cfg, folder), train.select(classes))
 
 
 def store_shots(content: dict[str, Any], folder: Path) -> None:
@@ -43,36 +53,32 @@ def store_shots(content: dict[str, Any], folder: Path) -> None:
 
 
 def adapt(
-    method: Method, cfg: CfgNode, base: Stage, shots: Stage, root: Path, seed: int, folder: Path
+    method: Method, cfg: CfgNode, base: Path, shots: Path, root: Path, seed: int, folder: Path
 ) -> None:
     cfg = _writing_to(cfg, folder)
     cfg.SEED = max(cfg.SEED, 0) + seed
     cfg.MODEL.FOLDER = ""
-    method.adapt(cfg, base.folder / MODEL_FOLDER, read_coco(shots.folder / SHOTS_FILE, root))
+    dataset = read_coco(shots / SHOTS_FILE, root)
+    dataset = record_per_box(dataset) if cfg.ADAPT.RECORD_PER_BOX else dataset
+    method.adapt(cfg, base / MODEL_FOLDER, dataset)
 
 
 def score(
-    cfg: CfgNode,
-    benchmark: Benchmark,
-    conditions: Conditions,
-    seed: int,
-    base: Stage,
-    adapted: Stage,
-    folder: Path,
+    scoring: Scoring, conditions: Conditions, seed: int, base: Path, adapted: Path, folder: Path
 ) -> None:
-    model_folder = adapted.folder / MODEL_FOLDER
+    (cfg, test, metric, novel), model_folder = scoring, adapted / MODEL_FOLDER
     cfg = with_classes(adapted_architecture(cfg), read_manifest(model_folder)["classes"])
     cfg.MODEL.FOLDER = str(model_folder)
-    evaluator = evaluate(cfg, build_model(cfg), benchmark.test, benchmark.metric)
+    evaluator = evaluate(cfg, build_model(cfg), test, metric)
     result = Result.of(
         conditions,
         seed=seed,
-        base_checkpoint=str(base.digest),
+        base_checkpoint=hash_file(base / MODEL_FILE),
         precision=dict(zip(evaluator.dataset.classes, evaluator.average_precision())),
-        novel=benchmark.split(conditions.split).novel,
+        novel=novel,
     )
     result.write(folder / RECORD_FILE)
-    images = range(min(NUM_PICTURES, len(benchmark.test.records)))
+    images = range(min(NUM_PICTURES, len(test.records)))
     draw_detections(
         evaluator.dataset,
         evaluator.detections(),

@@ -2,9 +2,10 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from detectron2.config import CfgNode
 
@@ -15,50 +16,80 @@ from dape_d2.weights import read_weights
 from ..config import method_config
 from ..methods import load_method
 from ..protocol.benchmark import Benchmark
-from ..protocol.shots import SAMPLER, ShotSampler
-from ..report.record import Conditions, Result
+from ..protocol.samplers import build_sampler
+from ..protocol.shots import Request, Sampler
+from ..report.record import FAILURE_FILE, RECORD_FILE, Conditions, Failure, Outcome, Result
 from . import steps
+from .jobs import Executor, Job
 from .keys import config_keys
+from .local import Local
 from .stage import Stage
 
-SETTINGS = ("generalized", "novel")
+
+class Run(NamedTuple):
+    conditions: Conditions
+    seed: int
+    base: Stage
+    test: Stage
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sweep:
     """
     Attributes:
+        seeds: by default, the sampler's.
         setting: "generalized" adapts to and tests all classes; "novel", the novel ones alone.
+        sampler, shots_from: where shots come from, if not from the exact sampler.
         overrides: alternating config keys and values.
     """
 
     benchmark: Benchmark
     splits: Sequence[int]
     shots: Sequence[int]
-    seeds: Sequence[int]
     methods: Sequence[str]
     preset: str
     out: Path
+    seeds: Sequence[int] | None = None
     setting: str = "generalized"
+    sampler: str | None = None
+    shots_from: Path | None = None
     overrides: Sequence[str] = ()
+    executor: Executor = field(default_factory=Local)
 
     @cached_property
-    def stages(self) -> list[Stage]:
-        """Each run's last stage. Planning reads the data and draws the shots; it writes nothing."""
-        if self.setting not in SETTINGS:
-            raise DapeError(
-                f"There is no setting {self.setting!r}; choose from {', '.join(SETTINGS)}."
-            )
+    def runs(self) -> list[Run]:
+        """Planning reads the data and draws the shots; it writes nothing."""
+        self.benchmark.require_everything()
+        configs, shot_files = self._configs, self._draw_shots()
         return [
-            stage
-            for method, split in itertools.product(self.methods, self.splits)
-            for stage in self._plan(method, split)
+            run
+            for (method, cfg), split in itertools.product(configs.items(), self.splits)
+            for run in self._plan(method, cfg, split, shot_files[split])
         ]
 
-    def run(self) -> list[Result]:
-        for stage in self.stages:
-            stage.run()
-        return [Result.read(stage.folder / stage.product) for stage in self.stages]
+    @property
+    def stages(self) -> list[Stage]:
+        """Each run's last stage."""
+        return [run.test for run in self.runs]
+
+    def run(self) -> list[Outcome]:
+        """Do what is left. A run that fails stops no other, and leaves a record of the cause."""
+        jobs: dict[Path, Job] = {}
+        for run in self.runs:
+            for job in (Job(run.base), Job(run.test, run.base)):
+                if not job.stage.done:
+                    jobs[job.stage.folder] = job
+        device = self._configs[self.methods[0]].MODEL.DEVICE
+        errors = self.executor.run(list(jobs.values()), device) if jobs else {}
+        outcomes: list[Outcome] = []
+        for conditions, seed, base, test in self.runs:
+            if test.done:
+                outcomes.append(Result.read(test.folder / RECORD_FILE))
+                continue
+            cause = errors.get(base.folder) or errors.get(test.folder, "Its files were removed.")
+            outcomes.append(failure := Failure(conditions=conditions, seed=seed, error=cause))
+            failure.write(test.folder / FAILURE_FILE)
+        return outcomes
 
     @property
     def table_name(self) -> Path:
@@ -68,27 +99,37 @@ class Sweep:
         return self.out / f"table_split{splits}_{shots}shot-{key[:12]}"
 
     @cached_property
-    def _sampler(self) -> ShotSampler:
-        return ShotSampler(self.benchmark.train, self.benchmark.root)
+    def _configs(self) -> dict[str, CfgNode]:
+        overrides = [*self.executor.hardware(self.overrides), *self.overrides]
+        return {name: method_config(name, self.preset, overrides) for name in self.methods}
 
-    def _plan(self, name: str, split: int) -> Iterator[Stage]:
-        benchmark, cfg = self.benchmark, method_config(name, self.preset, self.overrides)
-        method, classes, keys = load_method(name), benchmark.split(split), config_keys(cfg)
-        adapted_classes = classes.novel if self.setting == "novel" else classes.base + classes.novel
-        folder, data_key = self.out / f"split{split}", benchmark.train.fingerprint
+    def _draw_shots(self) -> dict[int, list[dict[str, Any]]]:
+        """The content of each split's shot files."""
+        sampler, drawn = build_sampler(self.benchmark, self.sampler, self.shots_from), {}
+        for split in self.splits:
+            classes = self.benchmark.split(split).classes(self.setting)
+            cells = itertools.product(self.shots, self.seeds or sampler.default_seeds(split))
+            drawn[split] = [sampler.draw(Request(split, classes, *cell)) for cell in cells]
+        _refuse_foreign_images(sampler, [file for files in drawn.values() for file in files])
+        return drawn
+
+    def _plan(
+        self, name: str, cfg: CfgNode, split: int, shot_files: Sequence[dict[str, Any]]
+    ) -> Iterator[Run]:
+        benchmark, method, keys = self.benchmark, load_method(name), config_keys(cfg)
+        classes, folder = benchmark.split(split), self.out / f"split{split}"
 
         _refuse_leaked_classes(cfg, classes.novel, len(self.splits))
         training_stage = partial(Stage, product=steps.MODEL_FILE, scratch=steps.CHECKPOINTS)
-
-        # Images with novel objects stay in; only those boxes go.
+        data_key = benchmark.train.fingerprint
         base = training_stage(
             name=folder / f"base_{self.preset}",
             key=hash_values(keys.base, method.train_base.__qualname__, data_key, classes.base),
-            produce=partial(steps.train_base, method, cfg, benchmark.train.select(classes.base)),
+            produce=partial(steps.train_base, method, cfg, benchmark.train, classes.base),
         )
-        for count, seed in itertools.product(self.shots, self.seeds):
+        for content in shot_files:
+            count, seed, sampler = (content["info"][key] for key in ("shots", "seed", "sampler"))
             run = folder / f"{count}shot_seed{seed}"
-            content = self._sampler.draw(adapted_classes, count, seed)
             shots = Stage(
                 name=run / "shots",
                 key=hash_values(content),
@@ -98,7 +139,9 @@ class Sweep:
             adapted = training_stage(
                 name=run / f"{name}_{self.preset}",
                 key=hash_values(keys.adaptation, name, base.key, shots.key),
-                produce=partial(steps.adapt, method, cfg, base, shots, benchmark.root, seed),
+                produce=partial(
+                    steps.adapt, method, cfg, base.folder, shots.folder, benchmark.root, seed
+                ),
                 parents=(base, shots),
             )
             conditions = Conditions(
@@ -106,7 +149,7 @@ class Sweep:
                 split=split,
                 shots=count,
                 setting=self.setting,
-                sampler=SAMPLER,
+                sampler=sampler,
                 method=name,
                 preset=self.preset,
                 backbone=cfg.MODEL.TIMM.NAME,
@@ -117,13 +160,30 @@ class Sweep:
                 test_images=len(benchmark.test.records),
                 test_set=benchmark.test.fingerprint,
             )
-            yield Stage(
+            scoring = steps.Scoring(cfg, benchmark.test, benchmark.metric, classes.novel)
+            test = Stage(
                 name=run / "test",
-                key=hash_values(keys.testing, adapted.key, conditions.test_set, conditions.metric),
-                produce=partial(steps.score, cfg, benchmark, conditions, seed, base, adapted),
-                product=steps.RECORD_FILE,
+                key=hash_values(adapted.key, asdict(replace(conditions, overrides=()))),
+                produce=partial(
+                    steps.score, scoring, conditions, seed, base.folder, adapted.folder
+                ),
+                product=RECORD_FILE,
                 parents=(base, adapted),
+                scratch=(FAILURE_FILE.name,),
             )
+            yield Run(conditions, seed, base, test)
+
+
+def _refuse_foreign_images(sampler: Sampler, shot_files: Sequence[dict[str, Any]]) -> None:
+    """Published files may name test images, or ones whose content no stage's key covers."""
+    benchmark = sampler.benchmark
+    for content in shot_files if benchmark.locate else ():
+        for image in content["images"]:
+            if str(benchmark.root / image["file_name"]) not in sampler.by_file:
+                raise DapeError(
+                    f"The shots {sampler.name} hold {image['file_name']}, which is not a training "
+                    f"image of {benchmark.name}."
+                )
 
 
 def _refuse_leaked_classes(cfg: CfgNode, novel: Sequence[str], num_splits: int) -> None:

@@ -1,5 +1,6 @@
 """A generated benchmark of coloured shapes. Its novel classes are unseen pairings of the two."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from dape_d2.data.feature_cache import cache_root
 from dape_d2.evaluation import voc07_average_precision
 from dape_d2.files import hash_file, write_json
 
-from .benchmark import Benchmark, hold_out
+from .benchmark import Benchmark, Part, hold_out
 
 COLOURS = {"red": (215, 50, 45), "green": (55, 185, 70), "blue": (55, 90, 225)}
 SHAPES = ("disc", "square", "triangle")
@@ -34,8 +35,8 @@ def load_demo() -> Benchmark:
     return Benchmark(
         name="demo",
         root=root,
-        train=read_coco(root / "train.json", root),
-        test=read_coco(root / "test.json", root),
+        train_part=Part(partial(read_coco, root / "train.json", root)),
+        test_part=Part(partial(read_coco, root / "test.json", root)),
         splits={1: hold_out(CLASSES, NOVEL)},
         metric=voc07_average_precision,
         preset="tiny",

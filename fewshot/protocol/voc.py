@@ -1,62 +1,49 @@
 """The PASCAL VOC benchmarks, with the three class splits of Meta-YOLO and TFA."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from dape_d2.data.dataset import Dataset, concatenate, data_root
 from dape_d2.data.voc import VOC_CLASSES, image_set_file, read_voc
-from dape_d2.errors import DapeError
 from dape_d2.evaluation import voc07_average_precision
 
-from .benchmark import Benchmark, hold_out
+from .benchmark import Benchmark, Part, download_advice, hold_out
 
 SPLITS = {
     1: hold_out(VOC_CLASSES, ("bird", "bus", "cow", "motorbike", "sofa")),
     2: hold_out(VOC_CLASSES, ("aeroplane", "bottle", "cow", "horse", "sofa")),
     3: hold_out(VOC_CLASSES, ("boat", "cat", "motorbike", "sheep", "sofa")),
 }
-TRAINVAL_2007, TRAINVAL_2012, TEST_2007 = (
-    ("VOC2007", "trainval"),
-    ("VOC2012", "trainval"),
-    ("VOC2007", "test"),
-)
 
 
-def _read_parts(name: str, parts: Sequence[tuple[str, str]], advice: str) -> list[Dataset]:
-    root = data_root()
-    needed = dict.fromkeys(
-        path
-        for year, image_set in parts
-        for path in (image_set_file(root / year, image_set), root / year / "JPEGImages")
+def voc_part(image_set: str, *years: int) -> Part:
+    folders = [data_root() / f"VOC{year}" for year in years]
+    return Part(
+        lambda: concatenate([read_voc(folder, image_set) for folder in folders]),
+        annotations=tuple(image_set_file(folder, image_set) for folder in folders),
+        images=tuple(folder / "JPEGImages" for folder in folders),
     )
-    if missing := [f"  {path}\n" for path in needed if not path.exists()]:
-        raise DapeError(
-            f"The benchmark {name} needs data that is missing:\n{''.join(missing)}{advice} "
-            "If the data lies elsewhere, set $DETECTRON2_DATASETS."
-        )
-    return [read_voc(root / year, image_set) for year, image_set in parts]
 
 
-def _benchmark(name: str, train: Dataset, test: Dataset) -> Benchmark:
+def load_voc07() -> Benchmark:
     return Benchmark(
-        name=name,
+        name="voc07",
         root=data_root(),
-        train=train,
-        test=test,
+        train_part=voc_part("trainval", 2007),
+        test_part=voc_part("test", 2007),
         splits=SPLITS,
         metric=voc07_average_precision,
+        family="voc",
+        advice=download_advice("voc07"),
     )
 
 
 def load_voc() -> Benchmark:
-    advice = "Run `dape data download voc`, or use the benchmark voc07, which needs only VOC 2007."
-    *train, test = _read_parts("voc", [TRAINVAL_2007, TRAINVAL_2012, TEST_2007], advice)
-    return _benchmark("voc", concatenate(train), test)
-
-
-def load_voc07() -> Benchmark:
-    advice = "Run `dape data download voc07`."
-    return _benchmark("voc07", *_read_parts("voc07", [TRAINVAL_2007, TEST_2007], advice))
+    return replace(
+        load_voc07(),
+        name="voc",
+        train_part=voc_part("trainval", 2007, 2012),
+        advice=f"{download_advice('voc')} The benchmark voc07 needs only VOC 2007.",
+    )
 
 
 def load_voc07_dev() -> Benchmark:
@@ -64,8 +51,21 @@ def load_voc07_dev() -> Benchmark:
 
     Every fifth trainval image is held out, and every third base class stands in as novel.
     """
-    (data,) = _read_parts("voc07-dev", [TRAINVAL_2007], "Run `dape data download voc07`.")
-    train = Dataset(data.classes, [r for index, r in enumerate(data.records) if index % 5])
+    whole = load_voc07()
+
+    def part(held_out: bool) -> Part:
+        def read() -> Dataset:
+            records = enumerate(whole.train.records)
+            return Dataset(VOC_CLASSES, [r for index, r in records if (index % 5 == 0) == held_out])
+
+        return replace(whole.train_part, read=read)
+
     splits = {number: hold_out(split.base, split.base[::3]) for number, split in SPLITS.items()}
-    benchmark = _benchmark("voc07-dev", train, Dataset(data.classes, data.records[::5]))
-    return replace(benchmark, splits=splits)
+    return replace(
+        whole,
+        name="voc07-dev",
+        train_part=part(held_out=False),
+        test_part=part(held_out=True),
+        splits=splits,
+        family="",
+    )

@@ -1,10 +1,11 @@
 """The result of one run, with how it was obtained."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from dape_d2.evaluation import summarise
 from dape_d2.files import write_json
 
 FORMAT_VERSION = 1
-METRICS = ("nAP", "nAP50", "nAP75", "bAP", "bAP50", "bAP75")
+RECORD_FILE, FAILURE_FILE = Path("result.json"), Path("failure.json")
 PACKAGES = ("dape", "detectron2", "torch", "timm", "numba", "numpy")
 
 Scores = dict[str, float | None]
@@ -46,11 +47,37 @@ class Conditions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Result:
-    """Scores are percentages; None stands for a group or class without test objects."""
+class Outcome:
+    """What became of one run."""
 
     conditions: Conditions
     seed: int
+
+    def write(self, path: Path) -> None:
+        write_json(path, {"format_version": FORMAT_VERSION} | asdict(self))
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            content = json.loads(path.read_bytes())
+            if content.pop("format_version") > FORMAT_VERSION:
+                raise DapeError(f"{path} was written by a newer release. Upgrade DAPE.")
+            conditions = content.pop("conditions")
+            conditions["overrides"] = tuple(conditions["overrides"])
+            return cls(conditions=Conditions(**conditions), **content)
+        except (OSError, AttributeError, KeyError, TypeError, ValueError) as error:
+            raise DapeError(f"{path} is not a readable result record: {error!r}") from error
+
+
+@dataclass(frozen=True, kw_only=True)
+class Failure(Outcome):
+    error: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result(Outcome):
+    """Scores are percentages; None stands for a group or class without test objects."""
+
     base_checkpoint: str
     metrics: Scores
     per_class: dict[str, Scores]
@@ -66,33 +93,31 @@ class Result:
         precision: Mapping[str, np.ndarray],
         novel: Collection[str],
     ) -> "Result":
-        """`precision` maps each class to its average precision at the ten IoU thresholds."""
+        """`precision` maps each class to its row of a `Metric`."""
         rows = np.stack(list(precision.values()))
         is_novel = np.array([name in novel for name in precision])
         return cls(
             conditions=conditions,
             seed=seed,
             base_checkpoint=base_checkpoint,
-            metrics={
-                prefix + name: value
-                for prefix, group in (("n", is_novel), ("b", ~is_novel))
-                for name, value in summarise(rows[group]).items()
-            },
+            metrics=summarise(rows[is_novel], "n") | summarise(rows[~is_novel], "b"),
             per_class={name: summarise(row[None]) for name, row in precision.items()},
             versions={package: version(package) for package in PACKAGES},
         )
 
-    def write(self, path: Path) -> None:
-        write_json(path, {"format_version": FORMAT_VERSION} | asdict(self))
 
-    @classmethod
-    def read(cls, path: Path) -> "Result":
-        try:
-            content = json.loads(path.read_bytes())
-        except (OSError, ValueError) as error:
-            raise DapeError(f"{path}: cannot read the result: {error}") from error
-        if content.pop("format_version") > FORMAT_VERSION:
-            raise DapeError(f"{path} was written by a newer release. Upgrade DAPE.")
-        conditions = content.pop("conditions")
-        conditions["overrides"] = tuple(conditions["overrides"])
-        return cls(conditions=Conditions(**conditions), **content)
+def read_outcomes(paths: Sequence[Path]) -> list[Outcome]:
+    """The records in the given files and below the given folders, each run once."""
+    found: dict[tuple[object, ...], tuple[Path, Outcome]] = {}
+    for path in paths:
+        names = (RECORD_FILE.name, FAILURE_FILE.name)
+        files = [path] if path.is_file() else sorted(f for n in names for f in path.rglob(n))
+        if not files:
+            raise DapeError(f"{path} holds no {RECORD_FILE}; name the --out folder of a sweep.")
+        for file in files:
+            outcome = (Failure if file.name == FAILURE_FILE.name else Result).read(file)
+            run = (outcome.conditions, outcome.seed, getattr(outcome, "base_checkpoint", None))
+            first, same = found.setdefault(run, (file, outcome))
+            if getattr(same, "metrics", None) != getattr(outcome, "metrics", None):
+                raise DapeError(f"{first} and {file} give one run different scores. Name only one.")
+    return [outcome for _, outcome in found.values()]

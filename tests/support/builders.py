@@ -1,5 +1,8 @@
 """Small configs, inputs and data sets for the tests."""
 
+import json
+from pathlib import Path
+
 import torch
 from detectron2.modeling import build_model
 from detectron2.structures import BitMasks, Boxes, Instances
@@ -7,9 +10,12 @@ from detectron2.utils.events import EventStorage
 from PIL import Image
 
 from dape_d2.config import with_classes
+from dape_d2.evaluation import voc07_average_precision
 from fewshot.config import load_config
+from fewshot.protocol.benchmark import Benchmark, Part, hold_out
 
 CPU_FP32 = ["MODEL.DEVICE", "cpu", "MODEL.PRECISION", "fp32"]
+BRIEF = [*CPU_FP32, "SOLVER.MAX_ITER", "3", "ADAPT.MIN_ITER", "2", "ADAPT.EPOCHS", "0"]
 # The lite preset on a small random ViT.
 SMALL_VIT = [
     *("MODEL.TIMM.NAME", "test_vit", "MODEL.TIMM.PRETRAINED", "False"),
@@ -73,6 +79,18 @@ def check_trains_and_predicts(model, batch):
         assert (instances.scores.diff() <= 0).all()
 
 
+def benchmark_of(train, test=None, novel=(), root=Path("/data"), **options):
+    return Benchmark(
+        name="shapes",
+        root=root,
+        train_part=Part(lambda: train),
+        test_part=Part(lambda: test),
+        splits={1: hold_out(train.classes, novel)},
+        metric=voc07_average_precision,
+        **options,
+    )
+
+
 def write_voc(folder, image_set, images, size=(64, 48)):
     """`images` maps ids to lists of (name, difficult, xmin, ymin, xmax, ymax)."""
     for part in ("Annotations", "JPEGImages", "ImageSets/Main"):
@@ -91,3 +109,29 @@ def write_voc(folder, image_set, images, size=(64, 48)):
         Image.new("RGB", size, (index % 256, 90, 90)).save(
             folder / "JPEGImages" / f"{image_id}.jpg"
         )
+
+
+def write_coco(file, images, names, folder=None):
+    """`images` maps file names to their boxes' category ids; `names`, those ids to class names."""
+    boxes = [(image, id_) for image, ids in enumerate(images.values()) for id_ in ids]
+    content = {
+        "images": [
+            {"id": i, "file_name": n, "height": 48, "width": 64} for i, n in enumerate(images)
+        ],
+        "annotations": [
+            {
+                "id": index + 1,
+                "image_id": image,
+                "category_id": id_,
+                "bbox": [index % 30, 5, 20, 20],
+            }
+            for index, (image, id_) in enumerate(boxes)
+        ],
+        "categories": [{"id": id_, "name": name} for id_, name in names.items()],
+    }
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(json.dumps(content))
+    for index, name in enumerate(images if folder else ()):
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (64, 48), (index % 256, 90, 90)).save(folder / name)
+    return content

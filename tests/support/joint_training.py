@@ -22,6 +22,7 @@ CASES = {
     "dape": ("tiny.yaml", *VARIED),
     "accumulated": ("tiny.yaml", *VARIED, "SOLVER.ACCUMULATION_STEPS", 2),
     "mask-dape": ("lite.yaml", *SMALL_VIT, *VARIED, *MASKS, "MODEL.MASK_DAPE.DIM", 16),
+    "box masks": ("mask_lite.yaml", *SMALL_VIT, *VARIED),
     "meta-dape": ("fewshot/meta-dape_tiny.yaml", *VARIED),
     "iou-supct": ("fewshot/coco-rcnn_tiny.yaml", *COCO_RCNN, "iou-supct"),
     "contrastive": ("fewshot/coco-rcnn_tiny.yaml", *COCO_RCNN, "contrastive"),

@@ -153,11 +153,17 @@ def test_matching_cost_approaches_the_dense_one_and_decides_between_equal_boxes(
     assert HungarianMatcher()(alike, inputs[3], worked).tolist() == [[BACKGROUND, 1, 0]]
 
 
-def test_most_points_lie_where_the_mask_is_uncertain():
-    ramp = torch.linspace(-1, 1, 200).expand(1, 1, 4, 200)
-    points = MaskCriterion(num_points=4000)._draw_points(ramp, torch.ones(2), torch.ones(1, 4))
-    # The most uncertain quarter of the image gets 3/4 of the points, and a quarter of the rest.
-    assert ((points[..., 0] - 0.5).abs() < 0.125).float().mean() == pytest.approx(13 / 16, abs=0.03)
+@pytest.mark.parametrize("box_scale", [0, 1])
+def test_most_points_lie_where_the_mask_is_uncertain(box_scale):
+    ramp = MaskFeatures(torch.linspace(-1, 1, 200)[:, None].expand(4, -1, -1), torch.ones(2))
+    first = torch.zeros(1, 1, dtype=torch.int64)
+    targets = Targets(first, torch.tensor([[[0.5, 0.5, 1, 1]]]), first == 0)
+    truth = [(ramp.values[None, :, :, 0] > 0)]
+    criterion = MaskCriterion(num_points=20_000, box_scale=box_scale, bce_weight=1)
+    loss = criterion(torch.ones(1, 1, 1), [ramp], truth, targets, first)["loss_mask"]
+    # Three quarters of the points lie in the most uncertain quarter of the image.
+    near, anywhere = (F.softplus(-torch.linspace(0, end, 999)).mean() for end in (0.25, 1))
+    assert_close(loss, 0.75 * near + 0.25 * anywhere, atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize("box_scale", [0, 2])

@@ -1,15 +1,8 @@
-import functools
-import hashlib
-import http.server
-import tarfile
-import threading
-
 import pytest
-from builders import write_voc
+from builders import write_coco, write_voc
 
 from dape_d2 import DapeError
 from dape_d2.data.dataset import data_root
-from fewshot.protocol import download
 from fewshot.protocol.registry import load_benchmark
 
 DOG = [("dog", 0, 1, 1, 30, 30)]
@@ -23,7 +16,7 @@ def write_2007(root):
 def test_voc_never_falls_back_to_2007_alone():
     write_2007(data_root())
     with pytest.raises(DapeError, match=r"(?s)VOC2012.*`dape data download voc`.*voc07"):
-        load_benchmark("voc")
+        load_benchmark("voc").require_everything()
     write_voc(data_root() / "VOC2012", "trainval", {"2008_1": DOG})
     assert [len(load_benchmark(name).train.records) for name in ("voc", "voc07")] == [11, 10]
 
@@ -54,31 +47,81 @@ def test_dev_benchmark_tests_on_held_out_training_images():
     assert len(train - test) == len(train) == 8
 
 
+def test_cocos_novel_classes_are_vocs():
+    split = load_benchmark("coco17").split(1)
+    voc_names = (
+        "person,bicycle,car,motorcycle,airplane,bus,train,boat,bird,cat,dog,horse,sheep,cow,bottle,"
+        "chair,couch,potted plant,dining table,tv"
+    )
+    assert split.novel == tuple(voc_names.split(","))
+    assert (len(split.base), split.base[0], split.base[-1]) == (60, "truck", "toothbrush")
+
+
+@pytest.mark.parametrize("merged", [False, True])
+def test_coco14_finds_its_images_in_either_layout(merged):
+    names = ["COCO_train2014_1.jpg", "COCO_val2014_2.jpg"]
+    write_coco(data_root() / "cocosplit/datasplit/trainvalno5k.json", dict.fromkeys(names, ()), {})
+    if merged:
+        (data_root() / "coco/trainval2014").mkdir(parents=True)
+    benchmark = load_benchmark("coco14")
+    folders = [record["file_name"].split("/")[-2] for record in benchmark.train.records]
+    assert folders == (["trainval2014"] * 2 if merged else ["train2014", "val2014"])
+    with pytest.raises(DapeError, match=r"(?s)5k\.json.*download coco14"):
+        benchmark.require_everything()
+
+
 @pytest.fixture
-def archive(tmp_path):
-    """A small VOC archive on a local server."""
-    write_2007(tmp_path / "VOCdevkit")
-    with tarfile.open(file := tmp_path / "voc.tar", "w") as tar:
-        tar.add(tmp_path / "VOCdevkit", "VOCdevkit")
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
-    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever).start()
-        url = f"http://127.0.0.1:{server.server_port}/voc.tar"
-        yield download.Archive(url, hashlib.md5(file.read_bytes()).hexdigest())
-        server.shutdown()
+def custom(tmp_path):
+    """Loads a benchmark file with these changes. Its classes have the ids 0, 7 and 42."""
+    names = {0: "no", 7: "a_b & 50%", 42: "1", 50: "unused"}
+    write_coco(tmp_path / "data/train.json", {"a.jpg": [0, 7], "b.jpg": [42]}, names)
+    write_coco(tmp_path / "data/test.json", {"c.jpg": [1]}, {1: "no"})
+
+    def load(**changes):
+        options = {"train": "data/train.json", "test": "data/test.json", "novel": "[no]"} | changes
+        lines = (f"{key}: {value}\r\n" for key, value in options.items() if value is not None)
+        (tmp_path / "mine.yaml").write_text("".join(lines), encoding="utf-8-sig")
+        return load_benchmark(str(tmp_path / "mine.yaml"))
+
+    return load
 
 
-def test_download_lays_out_the_benchmark_and_keeps_existing_files(archive, monkeypatch):
-    monkeypatch.setitem(download.ARCHIVES, "voc07", [archive])
-    write_voc(data_root() / "VOC2007", "test", {"100": []})
-    download.download_benchmark("voc07", data_root())
-    benchmark = load_benchmark("voc07")
-    assert len(benchmark.train.records) == 10
-    assert benchmark.test.records[0]["annotations"] == []
+def test_a_yaml_file_makes_a_benchmark(custom, tmp_path):
+    benchmark = custom(novel="[[no], [1, no]]", test_images="pictures")
+    assert benchmark.name == "mine"
+    assert benchmark.split(1).base == ("a_b & 50%", "1")
+    assert benchmark.split(2).novel == ("1", "no")
+    assert benchmark.train.records[0]["file_name"] == str(tmp_path / "data/a.jpg")
+    (record,) = benchmark.test.select(["1", "no"]).records
+    assert record["file_name"] == str(tmp_path / "pictures/c.jpg")
+    assert record["annotations"][0]["category_id"] == 1
 
 
-def test_download_refuses_a_wrong_checksum(archive, monkeypatch):
-    monkeypatch.setitem(download.ARCHIVES, "voc07", [archive._replace(md5="0" * 32)])
-    with pytest.raises(DapeError, match="corrupted"):
-        download.download_benchmark("voc07", data_root())
-    assert not (data_root() / "VOC2007").exists()
+def test_a_yaml_benchmark_of_voc_folders_finds_its_own_classes(custom, tmp_path):
+    boxes = [(name, 0, 1, 1, 9, 9) for name in ("yak", "no")]
+    write_voc(tmp_path / "a", "fit", {"left out": [("ant", 0, 1, 1, 9, 9)]})
+    write_voc(tmp_path / "a", "fit", {"my image": boxes})
+    write_voc(tmp_path / "b", "unused", {"x": boxes, "y": []})
+    benchmark = custom(train="a/ImageSets/Main/fit.txt", test="b", metric="voc07")
+    assert benchmark.train.classes == ("no", "yak")
+    assert [a["category_id"] for a in benchmark.train.records[0]["annotations"]] == [1, 0]
+    assert [record["image_id"] for record in benchmark.test.records] == ["x", "y"]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"test": None}, "needs the keys"),
+        ({"tset": "x"}, "needs the keys"),
+        ({"train": "[a, b]"}, "single value"),
+        ({"novel": "no"}, "list of class names"),
+        ({"novel": "[unused]"}, "no training box is a 'unused'"),
+        ({"novel": "[no, 1, a_b & 50%]"}, "none for base training"),
+        ({"novel": "[no"}, "not valid YAML"),
+        ({"metric": "best"}, "coco, voc07"),
+        ({"test": "data/train.json"}, "are trained on"),
+    ],
+)
+def test_a_bad_benchmark_file_is_named_with_the_cause(custom, change, cause):
+    with pytest.raises(DapeError, match=rf"(?s)mine\.yaml.*{cause}"):
+        custom(**change)

@@ -4,13 +4,14 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from builders import benchmark_of
 from hypothesis import given
 from hypothesis import strategies as st
 
 from dape_d2 import DapeError
 from dape_d2.data.coco import read_coco
 from dape_d2.data.dataset import Dataset, make_annotation
-from fewshot.protocol.shots import ShotSampler, write_shots
+from fewshot.protocol.shots import ExactSampler, Request, write_shots
 
 CLASSES = ("cat", "dog")
 
@@ -32,7 +33,7 @@ def pool(labels_by_image, **flags):
 
 
 def draw(dataset, shots, seed, classes=CLASSES):
-    return ShotSampler(dataset, Path("/data")).draw(classes, shots, seed)
+    return ExactSampler(benchmark_of(dataset)).draw(Request(1, classes, shots, seed))
 
 
 def boxes(content):

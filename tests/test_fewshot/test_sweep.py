@@ -5,39 +5,21 @@ from pathlib import Path
 
 import pytest
 import torch
-from builders import CPU_FP32, SMALL_VIT, config, random_model
+from builders import BRIEF, SMALL_VIT, config, random_model
 from detectron2.engine import DefaultPredictor
 
 import fewshot
 from dape_d2 import DapeError
 from dape_d2.data.dataset import Dataset
 from dape_d2.data.mapper import read_image
-from dape_d2.evaluation import voc07_average_precision
 from dape_d2.files import hash_file
 from dape_d2.modeling import FrozenViT
 from dape_d2.weights import read_weights
 from fewshot.methods import finetune, method
 from fewshot.pipeline import steps
 from fewshot.pipeline.stage import with_ancestors
-from fewshot.pipeline.sweep import Sweep
-from fewshot.protocol.benchmark import Benchmark, hold_out
+from fewshot.protocol.benchmark import Part
 from fewshot.protocol.demo import NOVEL
-
-BRIEF = [*CPU_FP32, "SOLVER.MAX_ITER", "3", "ADAPT.MIN_ITER", "2", "ADAPT.EPOCHS", "0"]
-
-
-@pytest.fixture
-def sweep(shapes, tmp_path):
-    benchmark = Benchmark(
-        name="shapes",
-        root=Path(shapes.records[0]["file_name"]).parent,
-        train=Dataset(shapes.classes, shapes.records[2:]),
-        test=Dataset(shapes.classes, shapes.records[:2]),
-        splits={1: hold_out(shapes.classes, NOVEL)},
-        metric=voc07_average_precision,
-    )
-    options = {"splits": [1], "shots": [2], "seeds": [0, 1], "methods": ["finetune"]}
-    return Sweep(benchmark=benchmark, preset="tiny", out=tmp_path / "a", overrides=BRIEF, **options)
 
 
 @pytest.fixture
@@ -79,12 +61,18 @@ def test_novel_boxes_reach_training_only_as_shots(sweep, trainings, setting, num
     assert set(result.per_class) == set(shots) >= set(NOVEL)
 
 
+def test_tfas_loading_gives_each_box_its_own_record(sweep, trainings):
+    replace(sweep, seeds=[0], overrides=[*BRIEF, "ADAPT.RECORD_PER_BOX", "True"]).run()
+    records = trainings[1].records
+    assert [len(record["annotations"]) for record in records] == [1] * 18
+    assert len({record["file_name"] for record in records}) < 18
+
+
 def test_failed_evaluation_costs_no_training(sweep, trainings, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(steps, "evaluate", lambda *_: 1 / 0)
-        with pytest.raises(ZeroDivisionError):
-            sweep.run()
-    assert [stage.done for stage in with_ancestors(sweep.stages)] == [True] * 3 + [False] * 4
+        assert [run.error for run in sweep.run()] == ["ZeroDivisionError: division by zero"] * 2
+    assert [s.done for s in with_ancestors(sweep.stages)] == [True, *[True, True, False] * 2]
     assert len(replace(sweep).run()) == 2
     assert len(trainings) == 3
 
@@ -126,6 +114,7 @@ def test_stages_follow_the_content_of_files_not_their_place(sweep, tmp_path):
             )
             for name, part in (("train", benchmark.train), ("test", benchmark.test))
         }
+        parts = {f"{name}_part": Part(lambda data=data: data) for name, data in parts.items()}
         return replace(sweep, benchmark=replace(benchmark, root=root, **parts))
 
     assert changed_stages(sweep, moved()) == ""
@@ -185,6 +174,8 @@ def test_frozen_trunk_sees_each_image_once_in_a_sweep(sweep, monkeypatch):
         ({"splits": [1, 4]}, "no split4"),
         ({"methods": ["finetune", "magic"]}, "magic"),
         ({"setting": "both"}, "both"),
+        ({"sampler": "tfa"}, "VOC and COCO only"),
+        ({"shots_from": Path("nowhere")}, "nowhere: no such folder"),
         ({"overrides": ["NO.KEY", "1"]}, "NO.KEY"),
     ],
 )
@@ -248,8 +239,7 @@ def test_given_weights_become_the_base_model_without_a_step(sweep, tmp_path):
         {"model": (weights := random_model(cfg).state_dict())}, file := tmp_path / "base.pth"
     )
     overrides = [*BRIEF, "SOLVER.MAX_ITER", "0"]
-    with pytest.raises(DapeError, match=r"no MODEL\.WEIGHTS"):
-        replace(sweep, overrides=overrides).run()
+    assert "no MODEL.WEIGHTS" in replace(sweep, overrides=overrides).run()[0].error
     base = replace(sweep, overrides=[*overrides, "MODEL.WEIGHTS", str(file)]).stages[0].parents[0]
     for _ in range(2):  # the second time, as if killed just before the stage was marked as done
         base.produce(base.folder)

@@ -137,8 +137,8 @@ class MetaDAPE(DAPE):
         for record in track(support_records(dataset), "Prototypes"):
             image = mapper(record)
             targets, encoded = self.targets([image]), self.encode([image])
-            features = _pool_objects(self._tokens(encoded), encoded, targets)
-            for feature, label in zip(features[targets.valid], targets.classes[targets.valid]):
+            pooled = _pool_objects(self._tokens(encoded), encoded, targets)
+            for feature, label in zip(pooled[targets.valid], targets.classes[targets.valid]):
                 found[int(label)].append(feature)
         for index, features in found.items():
             self.bank.fill(index, torch.stack(features))

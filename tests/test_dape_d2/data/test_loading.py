@@ -111,6 +111,17 @@ def test_cache_respects_its_limit(shapes):
     assert 0 < sum(file.stat().st_size for file in cache_root().rglob("*.*")) <= 1e4
 
 
+def test_training_images_that_overflow_the_cache_leave_room_for_test_images(shapes, trunk_calls):
+    Mapper.from_config(lite(), is_train=False)(shapes.records[0])
+    (entry,) = cache_root().rglob("*.safetensors")
+    cfg = lite("DATALOADER.FEATURE_CACHE_GB", 10.5 * entry.stat().st_size / 1e9)
+    Mapper.from_config(cfg, is_train=True).fill_cache(shapes.records[5:])
+    trunk_calls.clear()
+    for _ in range(2):
+        list(inference_batches(cfg, shapes.records[1:5]))
+    assert len(trunk_calls) == 4
+
+
 def test_cache_never_serves_damaged_or_stale_features(shapes, tmp_path):
     first, second = shapes.records[:2]
     record = first | {"file_name": shutil.copy(first["file_name"], tmp_path)}

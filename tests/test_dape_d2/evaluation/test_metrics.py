@@ -65,7 +65,7 @@ def test_voc_metric_equals_detectron2s(seed, tmp_path):
         (tmp_path / f"{name}.txt").write_text("".join(lines))
         expected = [100 * voc_eval(*paths, name, t / 100, True)[2] for t in range(50, 100, 5)]
         assert expected[0] > 0
-        assert ours[label] == pytest.approx(expected, abs=1e-9)
+        assert ours[label, 0] == pytest.approx(expected, abs=1e-9)
 
 
 def evaluate(metric, boxes, classes):
@@ -87,6 +87,7 @@ def test_worked_case_leaves_out_the_class_without_objects(metric):
     # The dog's IoU of 0.72 passes five of the ten thresholds.
     scores = evaluate(metric, [[0, 0, 100, 100], [200, 0, 272, 100], [0, 0, 9, 9]], [0, 1, 2])
     per_class = {"AP-cat": 100, "AP50-cat": 100, "AP-dog": 50, "AP50-dog": 100}
+    per_class |= {"APl": 75} if metric is coco_average_precision else {}
     assert scores == pytest.approx({"AP": 75, "AP50": 100, "AP75": 50} | per_class)
 
 

@@ -98,7 +98,8 @@ def test_targets_are_limited_to_the_episodes_classes(labels, padding):
 
 
 def test_episodes_usually_ask_for_a_class_that_is_present():
-    targets = Targets(torch.full((500, 1), 42), None, torch.ones(500, 1, dtype=torch.bool))
+    classes = torch.full((500, 1), 42)
+    targets = Targets(classes, torch.zeros(500, 1, 4), classes > 0)
     assert 0.75 < (draw_classes(targets, 80, ways=5) == 42).any(1).float().mean() < 0.87
 
 

@@ -1,0 +1,81 @@
+"""A user's benchmark, described by a small YAML file."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from dape_d2.data.dataset import Dataset
+from dape_d2.data.formats import read_data
+from dape_d2.errors import DapeError
+from dape_d2.evaluation import METRICS
+
+from .benchmark import Benchmark, Part, hold_out
+
+REQUIRED = ("train", "test", "novel")
+OPTIONAL = ("images", "train_images", "test_images", "metric")
+
+
+def load_custom(path: Path) -> Benchmark:
+    """Paths in the file are relative to it. Classes without a training box are left out."""
+    options, root = _read_options(path), path.resolve().parent
+
+    def read(part: str) -> Dataset:
+        images = options.get(f"{part}_images", options.get("images"))
+        return read_data(root / options[part], images and root / images)
+
+    train, test = read("train"), read("test")
+    used = {a["category_id"] for record in train.records for a in record["annotations"]}
+    classes = tuple(name for label, name in enumerate(train.classes) if label in used)
+    if not set(classes) & set(test.classes):
+        raise DapeError(f"{path}: the test set has none of the classes {list(classes)}.")
+    files = {record["file_name"] for record in train.records}
+    if shared := [record["file_name"] for record in test.records if record["file_name"] in files]:
+        raise DapeError(f"{path}: {len(shared)} test images, such as {shared[0]}, are trained on.")
+
+    splits = {}
+    for number, novel in enumerate(options["novel"], start=1):
+        if unknown := [name for name in novel if name not in classes]:
+            raise DapeError(f"{path}: no training box is a {unknown[0]!r}, only {list(classes)}.")
+        splits[number] = hold_out(classes, tuple(dict.fromkeys(novel)))
+        if not splits[number].base:
+            raise DapeError(f"{path}: every class is novel, which leaves none for base training.")
+    return Benchmark(
+        name=path.stem,
+        root=root,
+        train_part=Part(lambda: train),
+        test_part=Part(lambda: test.including(classes)),
+        splits=splits,
+        metric=METRICS[options.get("metric", "coco")],
+    )
+
+
+def _read_options(path: Path) -> dict[str, Any]:
+    """The checked content, with `novel` as one list of names for each split."""
+    try:
+        # Every value stays text, so classes may be called "no" or "1".
+        options = yaml.load(path.read_bytes(), yaml.BaseLoader)
+    except OSError as error:
+        raise DapeError(f"{path}: {error.strerror}.") from error
+    except yaml.YAMLError as error:
+        raise DapeError(f"{path}: not valid YAML: {error}") from error
+    if not isinstance(options, dict) or not {*REQUIRED} <= {*options} <= {*REQUIRED, *OPTIONAL}:
+        raise DapeError(
+            f"{path} needs the keys {', '.join(REQUIRED)}, and may have {', '.join(OPTIONAL)}."
+        )
+    if odd := [key for key, value in options.items() if key != "novel" and not _is_text(value)]:
+        raise DapeError(f"{path}: {odd[0]} must have a single value.")
+    if options.get("metric", "coco") not in METRICS:
+        raise DapeError(f"{path}: metric must be one of {', '.join(METRICS)}.")
+    splits = [options["novel"]] if _is_names(options["novel"]) else options["novel"]
+    if not (splits and all(map(_is_names, splits))):
+        raise DapeError(f"{path}: novel must be a list of class names, or one such list a split.")
+    return options | {"novel": splits}
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) and value != ""
+
+
+def _is_names(value: Any) -> bool:
+    return isinstance(value, list) and value != [] and all(map(_is_text, value))

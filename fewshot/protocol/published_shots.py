@@ -1,0 +1,142 @@
+"""The shot files that TFA, DeFRCN, Meta-YOLO and Meta-DETR published, read as they are."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path, PureWindowsPath
+
+from dape_d2.data.coco import read_coco
+from dape_d2.data.dataset import Dataset, Record
+from dape_d2.errors import DapeError
+
+from .benchmark import Benchmark
+from .shots import Request
+from .tfa_sampler import ListSampler
+
+# The folders that `--shots-from` may name, or hold.
+FOLDERS = {"voc": ("vocsplit", "voc_fewshot_split{}"), "coco": ("cocosplit", "coco_fewshot")}
+# A class's file in TFA's VOC and COCO layouts and Meta-YOLO's COCO one. Meta-DETR has one for all.
+CLASS_FILES = (
+    "box_{}shot_{}_train.txt",
+    "full_box_{}shot_{}_trainval.json",
+    "full_box_{}shot_{}_trainval.txt",
+)
+WHOLE_FILE = "{}shot.json"
+DARKNET_NAMES = {
+    "airplane": "aeroplane",
+    "couch": "sofa",
+    "dining table": "diningtable",
+    "motorcycle": "motorbike",
+    "potted plant": "pottedplant",
+    "tv": "tvmonitor",
+}
+
+
+class PublishedShots(ListSampler):
+    """Each seed has a folder `seed<S>`; seed 0 may also lie directly in the folder above."""
+
+    def __init__(self, benchmark: Benchmark, folder: Path) -> None:
+        if not folder.is_dir():
+            raise DapeError(f"{folder}: no such folder of shot files.")
+        super().__init__(benchmark)
+        self.folder = folder
+        # Without its number, so that all splits make one line of a table.
+        self.name = "from " + re.sub(r"split\d$", "split", self._folder(1).resolve().name)
+
+    def default_seeds(self, split: int) -> Sequence[int]:
+        return sorted(self._seed_folders(split))[: self.benchmark.num_seeds]
+
+    def choose(self, request: Request) -> Dataset:
+        folders = self._seed_folders(request.split)
+        if request.seed not in folders:
+            raise DapeError(
+                f"{self._folder(request.split)} has no seed {request.seed}, only {sorted(folders)}."
+            )
+        folder = folders[request.seed]
+        if any(folder.glob(WHOLE_FILE.format("*"))):
+            return self._from_coco([_existing(folder / WHOLE_FILE.format(request.shots))], request)
+        files = {name: _class_file(folder, name, request.shots) for name in request.classes}
+        if all(file.suffix == ".json" for file in files.values()):
+            return self._from_coco(list(files.values()), request)
+        boxes = []
+        for name, file in files.items():
+            boxes += (found := self.cut_to_k(name, self._read_list(file), request))
+            if not found:
+                raise DapeError(f"{file}: none of its images shows a {name!r}.")
+        return self.collect(boxes)
+
+    def _folder(self, split: int) -> Path:
+        names = (name.format(split) for name in FOLDERS.get(self.benchmark.family, ()))
+        return next((self.folder / n for n in names if (self.folder / n).is_dir()), self.folder)
+
+    def _seed_folders(self, split: int) -> dict[int, Path]:
+        top = self._folder(split)
+        if own := re.fullmatch(r"seed(\d+)", top.resolve().name):
+            return {int(own[1]): top}
+        folders = {int(p.name[4:]): p for p in top.iterdir() if re.fullmatch(r"seed\d+", p.name)}
+        folders = ({0: top} if _holds_shots(top) else {}) | folders
+        if not folders:
+            raise DapeError(f"{top} holds neither shot files nor folders named seed<S>.")
+        return folders
+
+    @cached_property
+    def _by_stem(self) -> dict[str, int]:
+        return {Path(r["file_name"]).stem: index for index, r in enumerate(self.pool.records)}
+
+    def _find(self, name: str, file: Path) -> int:
+        """The pool's image of that name. Published paths are those of their authors' machines."""
+        if (stem := PureWindowsPath(name).stem) not in self._by_stem:
+            raise DapeError(f"{file}: {stem} is not a training image of {self.benchmark.name}.")
+        return self._by_stem[stem]
+
+    def _read_list(self, file: Path) -> list[int]:
+        lines = file.read_text(encoding="utf-8-sig", errors="replace").splitlines()
+        return [self._find(line.strip(), file) for line in lines if line.strip()]
+
+    def _locate(self, name: str, file: Path) -> str:
+        if self.benchmark.locate:
+            return str(self.benchmark.locate(Path(name).name))
+        return self.pool.records[self._find(name, file)]["file_name"]
+
+    def _from_coco(self, files: Sequence[Path], request: Request) -> Dataset:
+        """The files' own boxes, however many; Meta-DETR's have more than K of the base classes."""
+        images: dict[str, Record] = {}
+        boxes = defaultdict[str, list[Record]](list)
+        for file in files:
+            part = read_coco(file, Path(), masks=False).including(request.classes)
+            for record in part.select(request.classes).records:
+                if record["annotations"]:
+                    name = self._locate(record["file_name"], file)
+                    images[name] = record | {"file_name": name}
+                    boxes[name] += record["annotations"]
+        source = files[0] if len(files) == 1 else files[0].parent
+        counts = Counter(request.classes[a["category_id"]] for b in boxes.values() for a in b)
+        novel = self.benchmark.split(request.split).novel
+        for name in request.classes:
+            if not counts[name] or (name in novel and counts[name] > request.shots):
+                raise DapeError(
+                    f"{source} has {counts[name]} boxes of {name!r}, so it does not hold "
+                    f"{request.shots} shots for split{request.split} of {self.benchmark.name}."
+                )
+        records = [record | {"annotations": boxes[name]} for name, record in images.items()]
+        return Dataset(tuple(request.classes), records)
+
+
+def _holds_shots(folder: Path) -> bool:
+    return any(any(folder.glob(name.format("*", "*"))) for name in (*CLASS_FILES, WHOLE_FILE))
+
+
+def _class_file(folder: Path, name: str, shots: int) -> Path:
+    layout = next((n for n in CLASS_FILES if any(folder.glob(n.format("*", "*")))), CLASS_FILES[0])
+    alias = folder / layout.format(shots, DARKNET_NAMES.get(name, name))
+    return alias if alias.is_file() else _existing(folder / layout.format(shots, name))
+
+
+def _existing(file: Path) -> Path:
+    if not file.is_file():
+        raise DapeError(
+            f"{file} is missing. Copy it from the published set, or drop --shots-from to draw "
+            "shots here."
+        )
+    return file

@@ -1,0 +1,142 @@
+"""Tables as Markdown, LaTeX and CSV. In each, users' text stays text."""
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+from itertools import groupby
+
+from dape_d2.markdown import escape_markdown, markdown_table
+
+from .layouts import Line, Score, Table
+
+LATEX_ESCAPES = str.maketrans(
+    {character: f"\\{character}" for character in "&%$#_{}"}
+    | {character: f"{{{character}}}" for character in "[]*-`"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "–": "--"}
+)
+# More score columns than this go on in a further LaTeX table.
+MAX_LATEX_COLUMNS = 20
+
+
+def to_markdown(tables: Sequence[Table]) -> str:
+    parts = []
+    for table in tables:
+        header = [*table.labels, *map(_heading, table.columns)]
+        cells = [
+            [*line.labels, *("".join(_words(s, line, table)) for s in line.scores)]
+            for line in table.lines
+        ]
+        parts += [markdown_table(header, cells), *(f"{escape_markdown(n)}\n" for n in table.notes)]
+    return "\n".join(parts)
+
+
+def to_latex(tables: Sequence[Table]) -> str:
+    floats = [
+        _latex_float(table, slice(start, start + MAX_LATEX_COLUMNS))
+        for table in tables
+        for start in range(0, max(1, len(table.columns)), MAX_LATEX_COLUMNS)
+    ]
+    return "\n".join(["% Needs \\usepackage{booktabs,graphicx}", *floats])
+
+
+def to_csv(tables: Sequence[Table]) -> str:
+    """One header for all tables. Each score is four columns, so that they stay numbers."""
+    lines = []
+    for table in tables:
+        for line in table.lines:
+            fields: dict[str, object] = dict(zip(table.labels, map(_csv_text, line.labels)))
+            for column, score in zip(table.columns, line.scores):
+                values = score or [None] * len(Score._fields)
+                name = _csv_text(_heading(column))
+                fields |= {
+                    f"{name} {k}": v for k, v in zip(("mean", "ci95", "n", "failed"), values)
+                }
+            lines.append(fields | {"notes": _csv_text(" ".join(table.notes))})
+    out = io.StringIO()
+    writer = csv.DictWriter(
+        out, list({k: None for line in lines for k in line}), lineterminator="\n"
+    )
+    writer.writeheader()
+    writer.writerows(lines)
+    return out.getvalue()
+
+
+FORMATS = {"md": to_markdown, "latex": to_latex, "csv": to_csv}
+
+
+def _heading(column: tuple[str, str]) -> str:
+    return " ".join(column).strip()
+
+
+def _words(score: Score | None, line: Line, table: Table) -> tuple[str, str]:
+    """The mean, and what qualifies it: the interval, and n where the line has several."""
+    if score is None or score.mean is None:
+        return ("failed" if score and score.failed and not score.runs else "–"), ""
+    more = f" ± {score.ci95:.1f}" if score.ci95 is not None and score.runs != 1 else ""
+    if len({(other.runs, other.failed) for other in line.scores if other}) > 1:
+        more += f" (n={score.runs}{f', {score.failed} failed' if score.failed else ''})"
+    return format(score.mean, "+z.1f" if table.signed else ".1f"), more
+
+
+def _csv_text(text: str) -> str:
+    """A spreadsheet would run text that starts like a formula."""
+    return f"'{text}" if re.match(r"\s*[=+\-@]", text) else text
+
+
+def _latex_text(text: str) -> str:
+    return " ".join(text.split()).translate(LATEX_ESCAPES)
+
+
+def _latex_score(score: Score | None, line: Line, table: Table) -> str:
+    mean, more = _words(score, line, table)
+    mean = mean.replace("-", "$-$").replace("–", "--")
+    mean = rf"\textbf{{{mean}}}" if score and score.best else mean
+    return mean + (r"{\scriptsize" + more.replace(" ± ", r"\,$\pm$") + "}" if more else "")
+
+
+def _latex_float(table: Table, part: slice) -> str:
+    columns = table.columns[part]
+    # A label that all lines share goes in the caption, which leaves the width to the scores.
+    values = list(zip(*(line.labels for line in table.lines)))
+    kept = [
+        i
+        for i, name in enumerate(table.labels)
+        if name in ("method", "runs") or len({*values[i]}) > 1
+    ]
+    shared = [f"{n} {values[i][0]}" for i, n in enumerate(table.labels) if i not in kept]
+    caption = " ".join([f"For {', '.join(shared)}.", *table.notes] if shared else table.notes)
+
+    def row(cells: Sequence[str]) -> str:
+        return " & ".join(cells) + r" \\"
+
+    body = [r"\toprule"]
+    if any(group for group, _ in columns):
+        spans = [(name, len(list(run))) for name, run in groupby(group for group, _ in columns)]
+        heads = [rf"\multicolumn{{{n}}}{{c}}{{{_latex_text(name)}}}" for name, n in spans]
+        body.append(row([""] * len(kept) + heads))
+        first = len(kept) + 1
+        for _, count in spans:
+            body.append(rf"\cmidrule(lr){{{first}-{first + count - 1}}}")
+            first += count
+    headings = [*(table.labels[i] for i in kept), *(name for _, name in columns)]
+    body.append(row([_latex_text(heading) for heading in headings]))
+    for _, block in groupby(table.lines, key=lambda line: line.published):
+        body.append(r"\midrule")
+        for line in block:
+            labels = [_latex_text(line.labels[i]) for i in kept]
+            body.append(row(labels + [_latex_score(s, line, table) for s in line.scores[part]]))
+    return "\n".join(
+        [
+            r"\begin{table*}",
+            r"\centering",
+            rf"\caption{{{_latex_text(caption)}}}",
+            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+            rf"\begin{{tabular}}{{{'l' * len(kept)}{'c' * len(columns)}}}",
+            *body,
+            r"\bottomrule",
+            r"\end{tabular}}",
+            "\\end{table*}\n",
+        ]
+    )

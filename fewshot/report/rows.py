@@ -1,0 +1,113 @@
+"""Result records -> one row of means and intervals for each method, split and K."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from scipy import stats
+
+from dape_d2.errors import DapeError
+
+from .record import Conditions, Failure, Outcome, Result, Scores
+
+Row = dict[str, Any]
+# Every row has these; COCO's have size columns too.
+METRICS = ("nAP", "nAP50", "nAP75", "bAP", "bAP50", "bAP75")
+ALL_METRICS = tuple(f"{g}AP{kind}" for g in "nb" for kind in ("", "50", "75", "s", "m", "l"))
+# Runs that agree in these conditions and in their seed had the same shots and the same test.
+PROTOCOL = ("benchmark", "setting", "sampler", "metric", "test_set", "split", "shots")
+Interval = Callable[[Sequence[float]], float | None]
+
+
+def tfa_interval(values: Sequence[float]) -> float:
+    """1.96 population standard deviations over the root of n, as published tables have it."""
+    return 1.96 * statistics.pstdev(values) / math.sqrt(len(values))
+
+
+def student_interval(values: Sequence[float]) -> float | None:
+    """Unlike TFA's, it covers 95% for few values too, as a claim of a difference needs."""
+    count = len(values)
+    return float(stats.t.ppf(0.975, count - 1) * stats.sem(values)) if count > 1 else None
+
+
+def mean_and_interval(values: Iterable[float | None], interval: Interval = tfa_interval) -> Scores:
+    known = [value for value in values if value is not None]
+    if not known:
+        return {"mean": None, "ci95": None}
+    return {"mean": statistics.fmean(known), "ci95": interval(known)}
+
+
+def aggregate(outcomes: Sequence[Outcome]) -> list[Row]:
+    """One row for each set of results that differ in nothing but the seed."""
+    rows = [(runs[0].conditions, _row(runs[0].conditions, runs)) for runs in _groups(outcomes)]
+    latest = dict(rows)
+    for failure in outcomes:
+        if isinstance(failure, Failure):
+            if failure.conditions not in latest:
+                latest[failure.conditions] = _row(failure.conditions, [])
+                rows.append((failure.conditions, latest[failure.conditions]))
+            if failure.seed not in (row := latest[failure.conditions])["seeds"]:
+                row["failed"].append({"seed": failure.seed, "error": failure.error})
+    return [row for _, row in rows]
+
+
+def differences(outcomes: Sequence[Outcome], method: str) -> list[Row]:
+    """Each row minus the first one of `method` under its protocol, over their shared seeds."""
+    groups, references, rows = _groups(outcomes), dict[tuple[Any, ...], list[Result]](), []
+    for runs in groups:
+        if runs[0].conditions.method == method:
+            references.setdefault(_protocol(runs), runs)
+    for runs in groups:
+        reference = references.get(_protocol(runs), runs)
+        by_seed = {run.seed: run for run in reference}
+        paired = [_subtract(run, by_seed[run.seed]) for run in runs if run.seed in by_seed]
+        if paired and reference is not runs:
+            versus = asdict(reference[0].conditions)
+            rows.append(_row(runs[0].conditions, paired, student_interval) | {"versus": versus})
+    if not rows:
+        raise DapeError(f"No other run shares its shots and test set with one of {method!r}.")
+    return rows
+
+
+def _groups(outcomes: Iterable[Outcome]) -> list[list[Result]]:
+    groups = defaultdict(list)
+    for result in outcomes:
+        if isinstance(result, Result):
+            groups[result.conditions, result.base_checkpoint].append(result)
+    return [sorted(runs, key=lambda run: run.seed) for runs in groups.values()]
+
+
+def _protocol(runs: Sequence[Result]) -> tuple[Any, ...]:
+    return tuple(getattr(runs[0].conditions, name) for name in PROTOCOL)
+
+
+def _subtract(run: Result, other: Result) -> Result:
+    def subtract(first: Scores, second: Scores) -> Scores:
+        pairs = ((name, value, second.get(name)) for name, value in first.items())
+        return {name: None if a is None or b is None else a - b for name, a, b in pairs}
+
+    per_class = {c: subtract(s, other.per_class.get(c, {})) for c, s in run.per_class.items()}
+    return replace(run, metrics=subtract(run.metrics, other.metrics), per_class=per_class)
+
+
+def _row(conditions: Conditions, runs: Sequence[Result], interval: Interval = tfa_interval) -> Row:
+    def over_runs(scores: Sequence[Scores], names: Iterable[str]) -> dict[str, Scores]:
+        return {name: mean_and_interval((s.get(name) for s in scores), interval) for name in names}
+
+    metrics, classes = [run.metrics for run in runs], runs[0].per_class if runs else {}
+    return {
+        **asdict(conditions),
+        "base_checkpoint": runs[0].base_checkpoint if runs else None,
+        "runs": len(runs),
+        "seeds": [run.seed for run in runs],
+        "failed": [],
+        **over_runs(metrics, metrics[0] if runs else METRICS),
+        "by_seed": metrics,
+        "per_class": {
+            name: over_runs([run.per_class[name] for run in runs], ("AP", "AP50", "AP75"))
+            for name in classes
+        },
+    }

@@ -1,0 +1,205 @@
+"""`dape fsod`, `dape shots` and `dape table`. Libraries are imported inside the commands."""
+
+import json
+import logging
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, BadParameter, Option
+
+from .arguments import (
+    BenchmarkName,
+    check_picture,
+    parse_options,
+    parse_seeds,
+    parse_shots,
+    parse_splits,
+    parse_sweep,
+)
+from .console import command, log_to_stderr
+
+Setting = Annotated[str, Option(help="generalized or novel.")]
+SamplerName = Annotated[str | None, Option("--sampler", help="exact (the default) or tfa.")]
+ShotsFrom = Annotated[
+    Path | None, Option(help="A folder of TFA's, DeFRCN's, Meta-YOLO's or Meta-DETR's shot files.")
+]
+logger = logging.getLogger("fewshot")
+
+
+def fsod(
+    benchmark: BenchmarkName,
+    words: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[SPLIT] [SHOTS] [KEY VALUE]...",
+            help="split1 (the default) or split1,2,3; 10shot (the default) or 1,2,3,5,10shot; "
+            "then config overrides.",
+        ),
+    ] = None,
+    method: Annotated[
+        str,
+        Option(help="One or more of finetune,lora,meta-dape,sparse-rcnn,coco-rcnn,tfa."),
+    ] = "finetune",
+    preset: Annotated[
+        str | None, Option(help="paper, lite (the default) or tiny (demo's).")
+    ] = None,
+    seeds: Annotated[
+        str | None, Option(help="Such as 0-9. By default the sampler's first ten; three for demo.")
+    ] = None,
+    setting: Setting = "generalized",
+    sampler: SamplerName = None,
+    shots_from: ShotsFrom = None,
+    out: Annotated[Path | None, Option(help="By default, output/BENCHMARK.")] = None,
+    num_gpus: Annotated[
+        int,
+        Option(min=1, help="Run this many jobs at once, each on a GPU or a share of the cores."),
+    ] = 1,
+    slurm: Annotated[bool, Option("--slurm", help="Run the jobs on a Slurm cluster.")] = False,
+    sbatch: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME=VALUE", help="An option for Slurm, such as partition=gpu. Repeatable."
+        ),
+    ] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="List the stages; run nothing.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Train on base classes, adapt to K shots for each seed, test, and print the table."""
+    splits, shots, overrides = parse_sweep(words or [])
+    chosen_seeds, options = (
+        None if seeds is None else parse_seeds(seeds),
+        parse_options(sbatch or []),
+    )
+    if num_gpus > 1 if slurm else options:
+        raise BadParameter("--sbatch goes with --slurm, and --num-gpus without it.")
+    with command():
+        from fewshot.pipeline.local import Local
+        from fewshot.pipeline.slurm import Slurm
+        from fewshot.pipeline.sweep import Sweep
+        from fewshot.protocol.registry import load_benchmark
+
+        loaded = load_benchmark(benchmark)
+        out = out or Path("output", loaded.name)
+        sweep = Sweep(
+            benchmark=loaded,
+            splits=splits,
+            shots=shots,
+            seeds=chosen_seeds,
+            methods=list(dict.fromkeys(method.split(","))),
+            preset=preset or loaded.preset,
+            setting=setting,
+            sampler=sampler,
+            shots_from=shots_from,
+            out=out,
+            overrides=overrides,
+            executor=(
+                Slurm(out / "slurm", options, log_to_stderr)
+                if slurm
+                else Local(num_gpus, log_to_stderr)
+            ),
+        )
+        (_list_stages if dry_run else _run_sweep)(sweep, as_json)
+
+
+def _list_stages(sweep: Any, as_json: bool) -> None:
+    from fewshot.pipeline.stage import with_ancestors
+
+    rows = [{"stage": str(s.folder), "done": s.done} for s in with_ancestors(sweep.stages)]
+    lines = (f"{'done ' if row['done'] else 'to do'}  {row['stage']}" for row in rows)
+    print(json.dumps(rows, indent=1) if as_json else "\n".join(lines))
+    logger.info("%d of %d stages are left", sum(not row["done"] for row in rows), len(rows))
+
+
+def _run_sweep(sweep: Any, as_json: bool) -> None:
+    from dape_d2.files import write_json, write_text
+    from fewshot.pipeline.steps import PICTURES_FOLDER
+    from fewshot.report.formats import to_markdown
+    from fewshot.report.layouts import build_table
+    from fewshot.report.rows import aggregate
+
+    rows = aggregate(sweep.run())
+    text = to_markdown([build_table(rows, "metrics")])
+    write_text(sweep.table_name.with_suffix(".md"), text)
+    write_json(sweep.table_name.with_suffix(".json"), rows)
+    logger.info("Table: %s.md", sweep.table_name)
+    if finished := next((stage for stage in sweep.stages if stage.done), None):
+        logger.info("Pictures: %s", finished.folder / PICTURES_FOLDER)
+    print(json.dumps(rows, indent=1) if as_json else text.rstrip())
+    if failed := sum(len(row["failed"]) for row in rows):
+        sys.exit(
+            f"Error: {failed} of {len(sweep.runs)} runs failed. The same command retries them."
+        )
+
+
+def draw_shots(
+    benchmark: BenchmarkName,
+    split: Annotated[str, Argument(help="Such as split1.")],
+    shots: Annotated[str, Argument(help="Such as 10shot.")],
+    out: Annotated[Path, Option(help="The COCO JSON file to write.")],
+    seed: Annotated[int, Option(min=0)] = 0,
+    setting: Setting = "generalized",
+    sampler: SamplerName = None,
+    shots_from: ShotsFrom = None,
+) -> None:
+    """Write one K-shot set. It needs the training annotations, and no image."""
+    splits, counts = parse_splits(split), parse_shots(shots)
+    if len(splits) > 1 or len(counts) > 1:
+        raise BadParameter("A shot file holds one split and one K.")
+    with command():
+        from fewshot.protocol.registry import load_benchmark
+        from fewshot.protocol.samplers import build_sampler
+        from fewshot.protocol.shots import Request, write_shots
+
+        loaded = load_benchmark(benchmark)
+        request = Request(splits[0], loaded.split(splits[0]).classes(setting), counts[0], seed)
+        write_shots(build_sampler(loaded, sampler, shots_from).draw(request), out)
+        logger.info("Wrote %s; its file names are relative to %s", out, loaded.root)
+
+
+def table(
+    runs: Annotated[list[Path], Argument(help="Output folders of sweeps, or result files.")],
+    text_format: Annotated[str, Option("--format", help="md, latex, csv or json.")] = "md",
+    layout: Annotated[
+        str | None, Option(help="grid (VOC's default), metrics (COCO's) or classes.")
+    ] = None,
+    metric: Annotated[
+        str | None, Option(help="The score of a grid or plot: nAP50 for VOC, nAP for COCO.")
+    ] = None,
+    published: Annotated[bool, Option("--published", help="Add the papers' figures.")] = False,
+    versus: Annotated[
+        str | None, Option(metavar="METHOD", help="Show paired differences from this method.")
+    ] = None,
+    plot_shots: Annotated[
+        Path | None, Option(help="A new picture of the score against K.", callback=check_picture)
+    ] = None,
+    plot_seeds: Annotated[
+        Path | None, Option(help="A new picture of the running mean.", callback=check_picture)
+    ] = None,
+) -> None:
+    """Print the tables of finished runs, and draw their plots."""
+    if published and versus:
+        raise BadParameter("Published figures have no seeds to pair; drop --published or --versus.")
+    with command():
+        from dape_d2.files import write_figure
+        from fewshot.report import plots
+        from fewshot.report.formats import FORMATS
+        from fewshot.report.layouts import build_table, by_benchmark
+        from fewshot.report.published import published_rows
+        from fewshot.report.record import read_outcomes
+        from fewshot.report.rows import aggregate, differences
+
+        if text_format not in (*FORMATS, "json"):
+            raise BadParameter(f"--format is {text_format!r}; choose md, latex, csv or json.")
+        outcomes = read_outcomes(runs)
+        rows = differences(outcomes, versus) if versus else aggregate(outcomes)
+        if published:
+            rows += (more := published_rows(rows))
+            if not more:
+                logger.warning("The papers have no figures for these benchmarks, splits and K.")
+        tables = [build_table(group, layout, metric) for group in by_benchmark(rows)]
+        for path, plot in ((plot_shots, plots.plot_shots), (plot_seeds, plots.plot_seeds)):
+            if path:
+                write_figure(path, plot(rows, metric))
+        as_json = text_format == "json"
+        print(json.dumps(rows, indent=1) if as_json else FORMATS[text_format](tables).rstrip())
