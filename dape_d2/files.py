@@ -3,10 +3,18 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+# The coarsest time stamps of common file systems.
+CLOCK_TICK_NS = 2 * 10**9
+
+
+def cache_root() -> Path:
+    return Path(os.environ.get("DAPE_CACHE", "~/.cache/dape")).expanduser()
 
 
 @contextmanager
@@ -43,6 +51,20 @@ def write_figure(path: Path, figure: Any) -> None:
 def hash_file(path: str | Path) -> str:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def hash_files(paths: Sequence[str]) -> list[str]:
+    """Each file's hash. They are kept until any of the files changes: COCO's images are 19 GB."""
+    stamps = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, paths)]
+    kept = cache_root() / "hashes" / hash_values([*map(os.path.abspath, paths)], stamps)
+    with suppress(OSError, ValueError):
+        return json.loads(kept.read_bytes())
+    # A file that has just changed could change again within the same tick of its clock.
+    settled = all(stamp[-1] < time.time_ns() - CLOCK_TICK_NS for stamp in stamps)
+    hashes = [hash_file(path) for path in paths]
+    if settled:
+        write_json(kept, hashes)
+    return hashes
 
 
 def hash_values(*values: Any) -> str:

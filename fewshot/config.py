@@ -104,11 +104,15 @@ def load_model_config(folder: str | Path, overrides: Sequence[str] = ()) -> CfgN
     return cfg
 
 
-def method_config(method: str, preset: str, overrides: Sequence[str] = ()) -> CfgNode:
-    """Read the packaged `fewshot/<method>_<preset>.yaml`."""
+def method_config(
+    method: str, preset: str, overrides: Sequence[str] = (), family: str = ""
+) -> CfgNode:
+    """Read the packaged `fewshot/<method>_<preset>.yaml`, or its version for a benchmark family."""
     files = sorted((packaged_configs() / "fewshot").glob("*.yaml"))
     choices = {tuple(file.stem.rsplit("_", 1)): file for file in files}
     if (method, preset) not in choices:
         known = ", ".join("/".join(choice) for choice in choices)
         raise DapeError(f"There is no method/preset {method}/{preset}; choose from {known}.")
-    return load_config(choices[method, preset], overrides)
+    file = choices[method, preset]
+    special = file.parent / family / file.name
+    return load_config(special if special.is_file() else file, overrides)

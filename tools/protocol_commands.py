@@ -168,7 +168,7 @@ def table(
     ] = None,
     published: Annotated[bool, Option("--published", help="Add the papers' figures.")] = False,
     versus: Annotated[
-        str | None, Option(metavar="METHOD", help="Show paired differences from this method.")
+        str | None, Option(metavar="METHOD|FOLDER", help="Show paired differences from these runs.")
     ] = None,
     plot_shots: Annotated[
         Path | None, Option(help="A new picture of the score against K.", callback=check_picture)
@@ -192,7 +192,11 @@ def table(
         if text_format not in (*FORMATS, "json"):
             raise BadParameter(f"--format is {text_format!r}; choose md, latex, csv or json.")
         outcomes = read_outcomes(runs)
-        rows = differences(outcomes, versus) if versus else aggregate(outcomes)
+        if versus:
+            named = [outcome for outcome in outcomes if outcome.conditions.method == versus]
+            rows = differences(outcomes, named or read_outcomes([Path(versus)]))
+        else:
+            rows = aggregate(outcomes)
         if published:
             rows += (more := published_rows(rows))
             if not more:

@@ -11,7 +11,7 @@ from typing import Any
 from detectron2.structures import BoxMode
 
 from ..errors import DapeError
-from ..files import hash_file, hash_values
+from ..files import hash_file, hash_files, hash_values
 
 Record = dict[str, Any]
 
@@ -97,7 +97,11 @@ class Dataset:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the classes, annotations and image contents, but not of where images lie."""
-        contents = [record | {"file_name": hash_image(record)} for record in self.records]
+        try:
+            hashes = hash_files([record["file_name"] for record in self.records])
+        except OSError as error:
+            raise DapeError(f"{error.filename}: {error.strerror}.") from error
+        contents = [record | {"file_name": hash_} for record, hash_ in zip(self.records, hashes)]
         return hash_values(self.classes, contents)
 
 

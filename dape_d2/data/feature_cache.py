@@ -1,7 +1,6 @@
 """A frozen backbone's features on disk, so that it sees each view of an image once."""
 
 import logging
-import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,14 +10,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
-from ..files import atomic_path, hash_values
+from ..files import atomic_path, cache_root, hash_values
 from ..modeling.frozen_vit import FrozenViT
 
 logger = logging.getLogger(__name__)
-
-
-def cache_root() -> Path:
-    return Path(os.environ.get("DAPE_CACHE", "~/.cache/dape")).expanduser()
 
 
 class FeatureCache:
@@ -46,6 +41,8 @@ class FeatureCache:
         (shape,) = self.backbone.output_shape().values()
         if 2 * shape.channels * pixels / shape.stride**2 > self.free_bytes:
             self.free_bytes -= self.limit_bytes / 2
+            if self.full:
+                self._warn()
 
     def _path(self, key: str) -> Path:
         return self.folder / f"{hash_values(self.backbone.fingerprint, key)[:32]}.safetensors"
@@ -65,15 +62,18 @@ class FeatureCache:
         content = save({"features": features})
         self.free_bytes -= len(content)
         if self.full:
-            logger.warning(
-                "The feature cache %s is full, so the backbone will rerun for each further image. "
-                "Delete it to clear out old entries, or raise DATALOADER.FEATURE_CACHE_GB.",
-                self.folder,
-            )
+            self._warn()
         else:
             with atomic_path(path) as temporary:
                 temporary.write_bytes(content)
         return features
+
+    def _warn(self) -> None:
+        logger.warning(
+            "The feature cache %s is full, so the backbone will rerun for each further image. "
+            "Delete it to clear out old entries, or raise DATALOADER.FEATURE_CACHE_GB.",
+            self.folder,
+        )
 
 
 def frozen_backbone(cfg: CfgNode) -> FrozenViT | None:

@@ -77,6 +77,7 @@ def train_batches(
         raise DapeError("The training data has no annotated image.")
     mapper = Mapper.from_config(cfg, is_train=True)
     mapper.fill_cache(records[comm.get_rank() :: comm.get_world_size()])
+    comm.synchronize()  # it waits longer than all_gather does
     by_aspect = cfg.DATALOADER.ASPECT_RATIO_GROUPING
     batches = TrainBatches(
         groups=[by_aspect and record["width"] > record["height"] for record in records],

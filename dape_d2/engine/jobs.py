@@ -1,5 +1,6 @@
 """What `train_net.py` does: train on `DATASETS.TRAIN` and score `DATASETS.TEST`."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +24,17 @@ from .trainer import MODEL_FOLDER, Trainer
 
 Scores = dict[str, Any]
 
+logger = logging.getLogger(__name__)
+
 
 def train_and_score(cfg: CfgNode, resume: bool = False) -> Scores:
     if not cfg.DATASETS.TRAIN:
         raise DapeError("DATASETS.TRAIN names no data set.")
     dataset = concatenate([_load(cfg, name) for name in cfg.DATASETS.TRAIN])
     # Read first, so that a mistake in them does not wait for the end of training.
-    tests = {name: _for_classes(_load(cfg, name), dataset.classes) for name in cfg.DATASETS.TEST}
+    tests = {
+        name: _for_classes(name, _load(cfg, name), dataset.classes) for name in cfg.DATASETS.TEST
+    }
     trainer = Trainer(cfg, dataset, resume)
     scores: Scores = {}
 
@@ -54,11 +59,8 @@ def score_only(cfg: CfgNode, resume: bool = False) -> Scores:
             "There are no weights to evaluate. Set MODEL.WEIGHTS to a checkpoint or a model "
             f"folder such as {Path(cfg.OUTPUT_DIR, MODEL_FOLDER)}."
         )
-    # Only the classes that both sides know: a base model can be scored on a set with more.
-    wanted, known = next(iter(tests.values())).classes, read_weights(Path(source)).classes
-    if not (classes := [name for name in wanted if name in known or not known]):
-        raise DapeError(f"{source} knows none of the test classes {list(wanted)}.")
-    tests = {name: _for_classes(test, tuple(classes)) for name, test in tests.items()}
+    classes = tuple(read_weights(Path(source)).classes or next(iter(tests.values())).classes)
+    tests = {name: _for_classes(name, test, classes) for name, test in tests.items()}
     cfg = with_classes(cfg, classes)
     cfg.MODEL.WEIGHTS = source
     model = build_model(cfg)
@@ -73,9 +75,14 @@ def _load(cfg: CfgNode, name: str) -> Dataset:
     return dataset
 
 
-def _for_classes(test: Dataset, classes: tuple[str, ...]) -> Dataset:
-    """A test set may have more classes than the model, or only some of its classes."""
-    return (test.including(classes) if {*test.classes} < {*classes} else test).select(classes)
+def _for_classes(name: str, test: Dataset, classes: tuple[str, ...]) -> Dataset:
+    """The model keeps all its classes, and is scored on those that the test set has too."""
+    missing, unknown = sorted({*classes} - {*test.classes}), sorted({*test.classes} - {*classes})
+    if len(missing) == len(classes):
+        raise DapeError(f"{name} has none of the model's classes {list(classes)}.")
+    if missing and unknown:
+        logger.warning("%s lacks %s and has %s, which the model lacks.", name, missing, unknown)
+    return test.including(classes).select(classes)
 
 
 def _score(cfg: CfgNode, model: Any, tests: dict[str, Dataset]) -> Scores:

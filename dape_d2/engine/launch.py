@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from detectron2.utils import comm
 from torch import distributed, multiprocessing
 
 from ..errors import DapeError
@@ -35,6 +36,7 @@ def launch(work: Callable[[], None], cluster: Cluster) -> None:
     if distributed.is_torchelastic_launched():
         if cluster.processes * cluster.machines > 1:
             raise DapeError("torchrun starts the processes: drop --num-gpus and --num-machines.")
+        check_processes(int(os.environ["LOCAL_WORLD_SIZE"]), cluster.device)
         take_share(int(os.environ["LOCAL_RANK"]), 1, cluster.device)  # torchrun sets the threads
         _join(
             work, cluster.device, "env://", int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -66,7 +68,7 @@ def check_processes(count: int, device: str) -> None:
 def take_share(index: int, sharers: int, device: str) -> None:
     """Give a process its GPU, and its share of the cores among `sharers`."""
     torch.set_num_threads(max(1, torch.get_num_threads() // sharers))
-    if device != "cpu":
+    if device == "cuda":
         torch.cuda.set_device(index)
 
 
@@ -83,6 +85,14 @@ def _start(index: int, work: Callable[[], None], cluster: Cluster, url: str) -> 
 
 def _join(work: Callable[[], None], device: str, url: str, rank: int, size: int) -> None:
     backend = "gloo" if device == "cpu" else "nccl"
-    distributed.init_process_group(backend, url, TIMEOUT, world_size=size, rank=rank)
+    # gloo greets on standard output, which is for results, when it first connects.
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        distributed.init_process_group(backend, url, TIMEOUT, world_size=size, rank=rank)
+        comm.all_gather(None)
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
     work()
     distributed.destroy_process_group()

@@ -71,6 +71,8 @@ class Trainer(TrainerBase):
             scaler=self.scaler,
         )
         self.start_iter = self._initialise(resume)
+        if len(set(comm.all_gather(self.start_iter))) > 1:
+            raise DapeError(f"To resume, all machines must see the same {self.output_dir}.")
         self.parallel_model = create_ddp_model(self.model, broadcast_buffers=False, device_ids=None)
         self.batches = train_batches(cfg, dataset.records, self.seed, self.start_iter)
         self.register_hooks([hooks.IterationTimer()])

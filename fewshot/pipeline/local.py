@@ -37,7 +37,11 @@ class _Worker:
     def submit(self, job: Job) -> Future[str | None]:
         context = multiprocessing.get_context("spawn")
         self.pool = self.pool or ProcessPoolExecutor(1, context, _prepare, self.arguments)
-        return self.pool.submit(attempt, job.portable())
+        try:
+            return self.pool.submit(attempt, job.portable())
+        except BrokenProcessPool:  # it was killed while idle
+            self.stop()
+            return self.submit(job)
 
     def stop(self) -> None:
         if self.pool:
@@ -69,6 +73,8 @@ class Local:
         workers: list[_ThisProcess | _Worker] = [_ThisProcess()]
         if self.processes > 1:
             check_processes(self.processes, device)
+        # After an error on a GPU, its process may be of no further use.
+        if self.processes > 1 or device != "cpu":
             workers = [
                 _Worker(i, self.processes, device, self.setup) for i in range(self.processes)
             ]
@@ -103,8 +109,8 @@ def _schedule(jobs: Sequence[Job], workers: Sequence[_ThisProcess | _Worker]) ->
                 error = future.result()
             except BrokenProcessPool:
                 error = "Its process was killed, perhaps for want of memory."
-                worker.stop()
             if error is not None:
+                worker.stop()
                 errors[folder] = error
             unfinished.remove(folder)
             idle.append(worker)

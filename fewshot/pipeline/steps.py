@@ -64,7 +64,13 @@ def adapt(
 
 
 def score(
-    scoring: Scoring, conditions: Conditions, seed: int, base: Path, adapted: Path, folder: Path
+    scoring: Scoring,
+    conditions: Conditions,
+    seed: int,
+    base: Path,
+    shots_hash: str,
+    adapted: Path,
+    folder: Path,
 ) -> None:
     (cfg, test, metric, novel), model_folder = scoring, adapted / MODEL_FOLDER
     cfg = with_classes(adapted_architecture(cfg), read_manifest(model_folder)["classes"])
@@ -74,6 +80,7 @@ def score(
         conditions,
         seed=seed,
         base_checkpoint=hash_file(base / MODEL_FILE),
+        shots_hash=shots_hash,
         precision=dict(zip(evaluator.dataset.classes, evaluator.average_precision())),
         novel=novel,
     )

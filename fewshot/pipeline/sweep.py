@@ -84,6 +84,7 @@ class Sweep:
         outcomes: list[Outcome] = []
         for conditions, seed, base, test in self.runs:
             if test.done:
+                (test.folder / FAILURE_FILE).unlink(missing_ok=True)
                 outcomes.append(Result.read(test.folder / RECORD_FILE))
                 continue
             cause = errors.get(base.folder) or errors.get(test.folder, "Its files were removed.")
@@ -101,7 +102,10 @@ class Sweep:
     @cached_property
     def _configs(self) -> dict[str, CfgNode]:
         overrides = [*self.executor.hardware(self.overrides), *self.overrides]
-        return {name: method_config(name, self.preset, overrides) for name in self.methods}
+        return {
+            name: method_config(name, self.preset, overrides, self.benchmark.family)
+            for name in self.methods
+        }
 
     def _draw_shots(self) -> dict[int, list[dict[str, Any]]]:
         """The content of each split's shot files."""
@@ -165,7 +169,7 @@ class Sweep:
                 name=run / "test",
                 key=hash_values(adapted.key, asdict(replace(conditions, overrides=()))),
                 produce=partial(
-                    steps.score, scoring, conditions, seed, base.folder, adapted.folder
+                    steps.score, scoring, conditions, seed, base.folder, shots.key, adapted.folder
                 ),
                 product=RECORD_FILE,
                 parents=(base, adapted),
@@ -175,9 +179,9 @@ class Sweep:
 
 
 def _refuse_foreign_images(sampler: Sampler, shot_files: Sequence[dict[str, Any]]) -> None:
-    """Published files may name test images, or ones whose content no stage's key covers."""
+    """Published files may name images whose content no stage's key covers."""
     benchmark = sampler.benchmark
-    for content in shot_files if benchmark.locate else ():
+    for content in shot_files if benchmark.image_folder else ():
         for image in content["images"]:
             if str(benchmark.root / image["file_name"]) not in sampler.by_file:
                 raise DapeError(

@@ -39,7 +39,7 @@ class Benchmark:
         root: the folder that the file names in shot files are relative to.
         train_part: the source of both base training and shots.
         family: "voc" or "coco" if the published protocol of that name applies.
-        locate: where a training image of a given file name lies, if its name alone tells.
+        image_folder: one that holds all training images and no others, if there is one.
         advice: how to get missing data.
         preset, num_seeds: what a sweep uses unless told otherwise.
     """
@@ -51,7 +51,7 @@ class Benchmark:
     splits: Mapping[int, ClassSplit]
     metric: Metric
     family: str = ""
-    locate: Callable[[str], Path] | None = None
+    image_folder: Path | None = None
     advice: str = ""
     preset: str = "lite"
     num_seeds: int = 10

@@ -26,7 +26,7 @@ def _part(file: Path, locate: Callable[[str], Path], *folders: Path) -> Part:
     return Part(read, (file,), folders)
 
 
-def _benchmark(name: str, train: Part, test: Part, locate: Callable[[str], Path]) -> Benchmark:
+def _benchmark(name: str, train: Part, test: Part, images: Path | None = None) -> Benchmark:
     return Benchmark(
         name=name,
         root=data_root(),
@@ -35,7 +35,7 @@ def _benchmark(name: str, train: Part, test: Part, locate: Callable[[str], Path]
         splits=SPLITS,
         metric=coco_average_precision,
         family="coco",
-        locate=locate,
+        image_folder=images,
         advice=download_advice(name),
     )
 
@@ -46,7 +46,7 @@ def load_coco17() -> Benchmark:
         _part(coco / f"annotations/instances_{name}.json", (coco / name).joinpath, coco / name)
         for name in ("train2017", "val2017")
     )
-    return _benchmark("coco17", train, test, (coco / "train2017").joinpath)
+    return _benchmark("coco17", train, test, coco / "train2017")
 
 
 def load_coco14() -> Benchmark:
@@ -59,4 +59,4 @@ def load_coco14() -> Benchmark:
         return folders[-1 if "val2014" in name else 0] / name
 
     train = _part(lists / "trainvalno5k.json", locate, *folders)
-    return _benchmark("coco14", train, _part(lists / "5k.json", val.joinpath, val), locate)
+    return _benchmark("coco14", train, _part(lists / "5k.json", val.joinpath, val))

@@ -1,5 +1,6 @@
 """A user's benchmark, described by a small YAML file."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -27,16 +28,16 @@ def load_custom(path: Path) -> Benchmark:
     train, test = read("train"), read("test")
     used = {a["category_id"] for record in train.records for a in record["annotations"]}
     classes = tuple(name for label, name in enumerate(train.classes) if label in used)
-    if not set(classes) & set(test.classes):
-        raise DapeError(f"{path}: the test set has none of the classes {list(classes)}.")
-    files = {record["file_name"] for record in train.records}
-    if shared := [record["file_name"] for record in test.records if record["file_name"] in files]:
+    files = {os.path.realpath(record["file_name"]) for record in train.records}
+    if shared := sorted(files & {os.path.realpath(record["file_name"]) for record in test.records}):
         raise DapeError(f"{path}: {len(shared)} test images, such as {shared[0]}, are trained on.")
 
     splits = {}
     for number, novel in enumerate(options["novel"], start=1):
         if unknown := [name for name in novel if name not in classes]:
             raise DapeError(f"{path}: no training box is a {unknown[0]!r}, only {list(classes)}.")
+        if not {*novel} & {*test.classes}:
+            raise DapeError(f"{path}: the test set has none of {novel}, only {list(test.classes)}.")
         splits[number] = hold_out(classes, tuple(dict.fromkeys(novel)))
         if not splits[number].base:
             raise DapeError(f"{path}: every class is novel, which leaves none for base training.")

@@ -9,9 +9,8 @@ from PIL import Image, ImageDraw
 
 from dape_d2.data.coco import read_coco, to_coco
 from dape_d2.data.dataset import Dataset, Record, make_annotation
-from dape_d2.data.feature_cache import cache_root
 from dape_d2.evaluation import voc07_average_precision
-from dape_d2.files import hash_file, write_json
+from dape_d2.files import cache_root, hash_file, write_json
 
 from .benchmark import Benchmark, Part, hold_out
 

@@ -1,7 +1,7 @@
 """The shot files that TFA, DeFRCN, Meta-YOLO and Meta-DETR published, read as they are."""
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path, PureWindowsPath
@@ -9,6 +9,7 @@ from pathlib import Path, PureWindowsPath
 from dape_d2.data.coco import read_coco
 from dape_d2.data.dataset import Dataset, Record
 from dape_d2.errors import DapeError
+from dape_d2.files import hash_values
 
 from .benchmark import Benchmark
 from .shots import Request
@@ -23,6 +24,7 @@ CLASS_FILES = (
     "full_box_{}shot_{}_trainval.txt",
 )
 WHOLE_FILE = "{}shot.json"
+SEED_FOLDER = re.compile(r"seed(\d+)")
 DARKNET_NAMES = {
     "airplane": "aeroplane",
     "couch": "sofa",
@@ -31,6 +33,8 @@ DARKNET_NAMES = {
     "potted plant": "pottedplant",
     "tv": "tvmonitor",
 }
+# An image and one of its annotations.
+Shot = tuple[Record, Record]
 
 
 class PublishedShots(ListSampler):
@@ -41,8 +45,10 @@ class PublishedShots(ListSampler):
             raise DapeError(f"{folder}: no such folder of shot files.")
         super().__init__(benchmark)
         self.folder = folder
+        top = self._folder(1).resolve()
+        name = (top.parent if SEED_FOLDER.fullmatch(top.name) else top).name
         # Without its number, so that all splits make one line of a table.
-        self.name = "from " + re.sub(r"split\d$", "split", self._folder(1).resolve().name)
+        self.name = "from " + re.sub(r"split\d$", "split", name)
 
     def default_seeds(self, split: int) -> Sequence[int]:
         return sorted(self._seed_folders(split))[: self.benchmark.num_seeds]
@@ -55,10 +61,10 @@ class PublishedShots(ListSampler):
             )
         folder = folders[request.seed]
         if any(folder.glob(WHOLE_FILE.format("*"))):
-            return self._from_coco([_existing(folder / WHOLE_FILE.format(request.shots))], request)
+            return self._read_whole(_existing(folder / WHOLE_FILE.format(request.shots)), request)
         files = {name: _class_file(folder, name, request.shots) for name in request.classes}
         if all(file.suffix == ".json" for file in files.values()):
-            return self._from_coco(list(files.values()), request)
+            return self._read_by_class(files, request)
         boxes = []
         for name, file in files.items():
             boxes += (found := self.cut_to_k(name, self._read_list(file), request))
@@ -68,13 +74,16 @@ class PublishedShots(ListSampler):
 
     def _folder(self, split: int) -> Path:
         names = (name.format(split) for name in FOLDERS.get(self.benchmark.family, ()))
-        return next((self.folder / n for n in names if (self.folder / n).is_dir()), self.folder)
+        found = [self.folder / name for name in names if (self.folder / name).is_dir()]
+        if len(found) > 1:
+            raise DapeError(f"{found[0]} and {found[1]} both hold shots; name one of them.")
+        return found[0] if found else self.folder
 
     def _seed_folders(self, split: int) -> dict[int, Path]:
         top = self._folder(split)
-        if own := re.fullmatch(r"seed(\d+)", top.resolve().name):
+        if own := SEED_FOLDER.fullmatch(top.resolve().name):
             return {int(own[1]): top}
-        folders = {int(p.name[4:]): p for p in top.iterdir() if re.fullmatch(r"seed\d+", p.name)}
+        folders = {int(p.name[4:]): p for p in top.iterdir() if SEED_FOLDER.fullmatch(p.name)}
         folders = ({0: top} if _holds_shots(top) else {}) | folders
         if not folders:
             raise DapeError(f"{top} holds neither shot files nor folders named seed<S>.")
@@ -95,32 +104,52 @@ class PublishedShots(ListSampler):
         return [self._find(line.strip(), file) for line in lines if line.strip()]
 
     def _locate(self, name: str, file: Path) -> str:
-        if self.benchmark.locate:
-            return str(self.benchmark.locate(Path(name).name))
+        if self.benchmark.image_folder:
+            return str(self.benchmark.image_folder / Path(name).name)
         return self.pool.records[self._find(name, file)]["file_name"]
 
-    def _from_coco(self, files: Sequence[Path], request: Request) -> Dataset:
-        """The files' own boxes, however many; Meta-DETR's have more than K of the base classes."""
-        images: dict[str, Record] = {}
-        boxes = defaultdict[str, list[Record]](list)
-        for file in files:
-            part = read_coco(file, Path(), masks=False).including(request.classes)
-            for record in part.select(request.classes).records:
-                if record["annotations"]:
-                    name = self._locate(record["file_name"], file)
-                    images[name] = record | {"file_name": name}
-                    boxes[name] += record["annotations"]
-        source = files[0] if len(files) == 1 else files[0].parent
-        counts = Counter(request.classes[a["category_id"]] for b in boxes.values() for a in b)
-        novel = self.benchmark.split(request.split).novel
-        for name in request.classes:
-            if not counts[name] or (name in novel and counts[name] > request.shots):
+    def _read_boxes(self, file: Path, names: Sequence[str], request: Request) -> list[Shot]:
+        """A COCO file's own boxes of the classes `names`, labelled by `request.classes`."""
+        part = read_coco(file, Path(), masks=False).including(request.classes)
+        shots = [
+            (record | {"file_name": self._locate(record["file_name"], file)}, box)
+            for record in part.select(request.classes).records
+            for box in record["annotations"]
+            if request.classes[box["category_id"]] in names
+        ]
+        found = {request.classes[box["category_id"]] for _, box in shots}
+        if missing := [name for name in names if name not in found]:
+            raise DapeError(f"{file} has no box of {missing[0]!r}.")
+        return shots
+
+    def _read_by_class(self, files: dict[str, Path], request: Request) -> Dataset:
+        def rank(shot: Shot) -> str:
+            return hash_values(request.seed, shot[0]["image_id"], shot[1]["position"])
+
+        per_class = (self._read_boxes(file, [name], request) for name, file in files.items())
+        chosen = [shot for shots in per_class for shot in sorted(shots, key=rank)[: request.shots]]
+        return _by_image(chosen, request.classes)
+
+    def _read_whole(self, file: Path, request: Request) -> Dataset:
+        """Meta-DETR's files have K boxes of each novel class, and more of the base classes."""
+        shots = self._read_boxes(file, request.classes, request)
+        counts = Counter(request.classes[box["category_id"]] for _, box in shots)
+        for name in self.benchmark.split(request.split).novel:
+            if counts[name] > request.shots:
                 raise DapeError(
-                    f"{source} has {counts[name]} boxes of {name!r}, so it does not hold "
+                    f"{file} has {counts[name]} boxes of {name!r}, so it does not hold "
                     f"{request.shots} shots for split{request.split} of {self.benchmark.name}."
                 )
-        records = [record | {"annotations": boxes[name]} for name, record in images.items()]
-        return Dataset(tuple(request.classes), records)
+        return _by_image(shots, request.classes)
+
+
+def _by_image(shots: Sequence[Shot], classes: Sequence[str]) -> Dataset:
+    images: dict[str, Record] = {}
+    for image, box in shots:
+        images.setdefault(image["file_name"], image | {"annotations": []})["annotations"].append(
+            box
+        )
+    return Dataset(tuple(classes), list(images.values()))
 
 
 def _holds_shots(folder: Path) -> bool:

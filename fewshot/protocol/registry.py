@@ -1,6 +1,7 @@
 """Benchmarks by name."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from dape_d2.errors import DapeError
@@ -22,7 +23,9 @@ BENCHMARKS: dict[str, Callable[[], Benchmark]] = {
 def load_benchmark(name: str) -> Benchmark:
     """`name` may also be the path of a YAML file."""
     if Path(name).suffix.lower() in (".yaml", ".yml"):
-        return load_custom(Path(name))
+        custom = load_custom(Path(name))
+        # It must not pass for the published benchmark of the same name.
+        return replace(custom, name=Path(name).name) if custom.name in BENCHMARKS else custom
     if name not in BENCHMARKS:
         raise DapeError(
             f"There is no benchmark {name!r}; choose from {', '.join(BENCHMARKS)}, or name a "

@@ -38,7 +38,12 @@ def to_latex(tables: Sequence[Table]) -> str:
         for table in tables
         for start in range(0, max(1, len(table.columns)), MAX_LATEX_COLUMNS)
     ]
-    return "\n".join(["% Needs \\usepackage{booktabs,graphicx}", *floats])
+    return "\n".join(
+        [
+            "% Needs \\usepackage{booktabs,graphicx}; for text in other scripts, LuaLaTeX too.",
+            *floats,
+        ]
+    )
 
 
 def to_csv(tables: Sequence[Table]) -> str:

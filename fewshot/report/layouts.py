@@ -12,7 +12,15 @@ from .rows import ALL_METRICS, METRICS, PROTOCOL, Row
 
 # What tells one system from another. The first are always shown, and the others if they differ.
 ALWAYS = ("benchmark", "method", "preset", "setting")
-IF_DIFFERENT = ("backbone", "pretrained", "sampler", "overrides", "metric", "test_images")
+IF_DIFFERENT = (
+    "backbone",
+    "pretrained",
+    "sampler",
+    "overrides",
+    "metric",
+    "test_images",
+    "test_set",
+)
 HASHES = ("test_set", "config", "base_checkpoint")
 CELL = ("split", "shots")
 
@@ -118,7 +126,7 @@ def systems(rows: Sequence[Row]) -> list[list[Row]]:
     """Rows that differ only in split and K. A split's second base model makes a second system."""
     groups, bases = defaultdict(list), defaultdict[Any, list[Any]](list)
     for row in rows:
-        key = _values(row, (*ALWAYS, *IF_DIFFERENT, "test_set", "config", "source", "protocol"))
+        key = _values(row, (*ALWAYS, *IF_DIFFERENT, "config", "source", "protocol"))
         known, base = bases[key, row["split"]], row.get("base_checkpoint")
         known += [base] if base and base not in known else []
         groups[key, known.index(base) if base else 0].append(row)
@@ -129,8 +137,9 @@ def distinguishing(lines: Sequence[Sequence[Row]], shown: Sequence[str]) -> list
     """`shown`, and the further fields without which two measured lines would look alike."""
     rows = [line[0] for line in lines if not line[0].get("published")]
     fields = [*shown, *(n for n in IF_DIFFERENT if len({_text(row, n) for row in rows}) > 1)]
-    for name in HASHES:
-        before, after = ({_values(row, f) for row in rows} for f in (fields, [*fields, name]))
+    for name in ("config", "base_checkpoint"):
+        same = [other for other in fields if other != "shots"]  # neither may change with K
+        before, after = ({_values(r, f) for r in rows if r[name]} for f in (same, [*same, name]))
         fields += [name] if len(after) > len(before) else []
     return fields
 
@@ -197,11 +206,9 @@ def _notes(rows: Sequence[Row], shown: Sequence[str]) -> list[str]:
     notes = [f"Measured with {'; '.join(facts)}."] if common else []
     if "overrides" not in shown and measured[0]["overrides"]:
         notes.append(f"Changed from the preset: {_text(measured[0], 'overrides')}")
-    references = (
-        describe(r["versus"], ["method", "preset", "overrides"]) for r in measured if "versus" in r
-    )
-    for text in dict.fromkeys(" ".join(words).strip() for words in references):
-        notes.append(f"Paired differences from {text}, with Student's 95% interval.")
+    if versus := measured[0].get("versus"):
+        reference = " ".join(describe(versus, list(versus))).strip()
+        notes.append(f"Paired differences from {reference}, with Student's 95% interval.")
     failures = Counter(failure["error"] for row in measured for failure in row["failed"])
     notes += [f"{count} failed: {error}" for error, count in failures.items()]
     return notes + [f"[{n}] Published in the {text}." for text, n in _sources(rows).items()]

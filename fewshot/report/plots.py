@@ -11,7 +11,7 @@ from dape_d2.errors import DapeError
 from dape_d2.visualize import plain_text
 
 from .layouts import describe, distinguishing, headline, systems
-from .rows import Row, mean_and_interval
+from .rows import Row, mean_and_interval, student_interval, tfa_interval
 
 PANEL_INCHES = (4.2, 3.2)
 LEGEND_INCHES_A_LINE = 0.22
@@ -40,7 +40,9 @@ def plot_seeds(rows: Sequence[Row], metric: str | None = None) -> Figure:
         figure, rows, metric, ("benchmark", "split", "shots"), width
     ):
         counts, values = np.arange(1, row["runs"] + 1), [run[metric] for run in row["by_seed"]]
-        means, errors = np.array([[*mean_and_interval(values[:n]).values()] for n in counts]).T
+        interval = student_interval if "versus" in row else tfa_interval
+        running = [[*mean_and_interval(values[:n], interval).values()] for n in counts]
+        means, errors = np.array(running, dtype=float).T
         axes.plot(counts, means, marker="o", markersize=3, **style)
         low, high = (means - errors)[1:], (means + errors)[1:]  # one seed has no interval
         axes.fill_between(counts[1:], low, high, color=style["color"], alpha=0.15, linewidth=0)

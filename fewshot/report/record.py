@@ -82,6 +82,7 @@ class Result(Outcome):
     metrics: Scores
     per_class: dict[str, Scores]
     versions: dict[str, str]
+    shots_hash: str | None = None
 
     @classmethod
     def of(
@@ -92,6 +93,7 @@ class Result(Outcome):
         base_checkpoint: str,
         precision: Mapping[str, np.ndarray],
         novel: Collection[str],
+        shots_hash: str | None = None,
     ) -> "Result":
         """`precision` maps each class to its row of a `Metric`."""
         rows = np.stack(list(precision.values()))
@@ -100,6 +102,7 @@ class Result(Outcome):
             conditions=conditions,
             seed=seed,
             base_checkpoint=base_checkpoint,
+            shots_hash=shots_hash,
             metrics=summarise(rows[is_novel], "n") | summarise(rows[~is_novel], "b"),
             per_class={name: summarise(row[None]) for name, row in precision.items()},
             versions={package: version(package) for package in PACKAGES},
@@ -115,6 +118,8 @@ def read_outcomes(paths: Sequence[Path]) -> list[Outcome]:
         if not files:
             raise DapeError(f"{path} holds no {RECORD_FILE}; name the --out folder of a sweep.")
         for file in files:
+            if file.name == RECORD_FILE.name and file.with_name(FAILURE_FILE.name).exists():
+                continue  # it is from before its base model changed
             outcome = (Failure if file.name == FAILURE_FILE.name else Result).read(file)
             run = (outcome.conditions, outcome.seed, getattr(outcome, "base_checkpoint", None))
             first, same = found.setdefault(run, (file, outcome))

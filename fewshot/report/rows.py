@@ -40,36 +40,39 @@ def mean_and_interval(values: Iterable[float | None], interval: Interval = tfa_i
     return {"mean": statistics.fmean(known), "ci95": interval(known)}
 
 
-def aggregate(outcomes: Sequence[Outcome]) -> list[Row]:
+def aggregate(outcomes: Sequence[Outcome], interval: Interval = tfa_interval) -> list[Row]:
     """One row for each set of results that differ in nothing but the seed."""
-    rows = [(runs[0].conditions, _row(runs[0].conditions, runs)) for runs in _groups(outcomes)]
+    groups = [(runs[0].conditions, runs) for runs in _groups(outcomes)]
+    rows = [(conditions, _row(conditions, runs, interval)) for conditions, runs in groups]
     latest = dict(rows)
     for failure in outcomes:
         if isinstance(failure, Failure):
             if failure.conditions not in latest:
-                latest[failure.conditions] = _row(failure.conditions, [])
+                latest[failure.conditions] = _row(failure.conditions, [], interval)
                 rows.append((failure.conditions, latest[failure.conditions]))
             if failure.seed not in (row := latest[failure.conditions])["seeds"]:
                 row["failed"].append({"seed": failure.seed, "error": failure.error})
     return [row for _, row in rows]
 
 
-def differences(outcomes: Sequence[Outcome], method: str) -> list[Row]:
-    """Each row minus the first one of `method` under its protocol, over their shared seeds."""
-    groups, references, rows = _groups(outcomes), dict[tuple[Any, ...], list[Result]](), []
-    for runs in groups:
-        if runs[0].conditions.method == method:
-            references.setdefault(_protocol(runs), runs)
-    for runs in groups:
-        reference = references.get(_protocol(runs), runs)
-        by_seed = {run.seed: run for run in reference}
-        paired = [_subtract(run, by_seed[run.seed]) for run in runs if run.seed in by_seed]
-        if paired and reference is not runs:
-            versus = asdict(reference[0].conditions)
-            rows.append(_row(runs[0].conditions, paired, student_interval) | {"versus": versus})
-    if not rows:
-        raise DapeError(f"No other run shares its shots and test set with one of {method!r}.")
-    return rows
+def differences(outcomes: Sequence[Outcome], references: Sequence[Outcome]) -> list[Row]:
+    """Each other run minus the reference that had the same shots and the same test."""
+    if len({(run.conditions.method, run.conditions.config) for run in references}) != 1:
+        raise DapeError("--versus must name one method, run with one config; a folder may do that.")
+    known = {(_protocol(r), r.seed): r for r in references if isinstance(r, Result)}
+    if len(known) < sum(isinstance(run, Result) for run in references):
+        raise DapeError("--versus names runs on several base models; name a folder with one.")
+    paired: list[Outcome] = []
+    for run in outcomes:
+        if run not in references and (other := known.get((_protocol(run), run.seed))):
+            if not isinstance(run, Result):
+                paired.append(run)
+            elif len({run.shots_hash, other.shots_hash} - {None}) < 2:
+                paired.append(_subtract(run, other))
+    if not paired:
+        raise DapeError("No other run shares its shots and test set with one that --versus names.")
+    versus = {n: getattr(references[0].conditions, n) for n in ("method", "preset", "overrides")}
+    return [row | {"versus": versus} for row in aggregate(paired, student_interval)]
 
 
 def _groups(outcomes: Iterable[Outcome]) -> list[list[Result]]:
@@ -80,8 +83,8 @@ def _groups(outcomes: Iterable[Outcome]) -> list[list[Result]]:
     return [sorted(runs, key=lambda run: run.seed) for runs in groups.values()]
 
 
-def _protocol(runs: Sequence[Result]) -> tuple[Any, ...]:
-    return tuple(getattr(runs[0].conditions, name) for name in PROTOCOL)
+def _protocol(run: Outcome) -> tuple[Any, ...]:
+    return tuple(getattr(run.conditions, name) for name in PROTOCOL)
 
 
 def _subtract(run: Result, other: Result) -> Result:
@@ -93,7 +96,7 @@ def _subtract(run: Result, other: Result) -> Result:
     return replace(run, metrics=subtract(run.metrics, other.metrics), per_class=per_class)
 
 
-def _row(conditions: Conditions, runs: Sequence[Result], interval: Interval = tfa_interval) -> Row:
+def _row(conditions: Conditions, runs: Sequence[Result], interval: Interval) -> Row:
     def over_runs(scores: Sequence[Scores], names: Iterable[str]) -> dict[str, Scores]:
         return {name: mean_and_interval((s.get(name) for s in scores), interval) for name in names}
 

@@ -3,6 +3,7 @@ from builders import write_coco, write_voc
 
 from dape_d2 import DapeError
 from dape_d2.data.dataset import data_root
+from fewshot.config import method_config
 from fewshot.protocol.registry import load_benchmark
 
 DOG = [("dog", 0, 1, 1, 30, 30)]
@@ -75,7 +76,7 @@ def custom(tmp_path):
     """Loads a benchmark file with these changes. Its classes have the ids 0, 7 and 42."""
     names = {0: "no", 7: "a_b & 50%", 42: "1", 50: "unused"}
     write_coco(tmp_path / "data/train.json", {"a.jpg": [0, 7], "b.jpg": [42]}, names)
-    write_coco(tmp_path / "data/test.json", {"c.jpg": [1]}, {1: "no"})
+    write_coco(tmp_path / "data/test.json", {"c.jpg": [1]}, {1: "no", 2: "1"})
 
     def load(**changes):
         options = {"train": "data/train.json", "test": "data/test.json", "novel": "[no]"} | changes
@@ -95,6 +96,16 @@ def test_a_yaml_file_makes_a_benchmark(custom, tmp_path):
     (record,) = benchmark.test.select(["1", "no"]).records
     assert record["file_name"] == str(tmp_path / "pictures/c.jpg")
     assert record["annotations"][0]["category_id"] == 1
+
+
+def test_a_yaml_file_never_passes_for_a_published_benchmark(custom, tmp_path):
+    custom()
+    assert load_benchmark(str((tmp_path / "mine.yaml").rename(tmp_path / "voc.yaml"))).name != "voc"
+
+
+@pytest.mark.parametrize(("family", "steps"), [("voc", 18_000), ("coco", 110_000)])
+def test_the_paper_preset_follows_the_benchmarks_schedule(family, steps):
+    assert steps == method_config("tfa", "paper", family=family).SOLVER.MAX_ITER
 
 
 def test_a_yaml_benchmark_of_voc_folders_finds_its_own_classes(custom, tmp_path):
@@ -119,7 +130,8 @@ def test_a_yaml_benchmark_of_voc_folders_finds_its_own_classes(custom, tmp_path)
         ({"novel": "[no, 1, a_b & 50%]"}, "none for base training"),
         ({"novel": "[no"}, "not valid YAML"),
         ({"metric": "best"}, "coco, voc07"),
-        ({"test": "data/train.json"}, "are trained on"),
+        ({"test": "data/train.json", "test_images": "data/../data"}, "are trained on"),
+        ({"novel": "[a_b & 50%]"}, "the test set has none of"),
     ],
 )
 def test_a_bad_benchmark_file_is_named_with_the_cause(custom, change, cause):

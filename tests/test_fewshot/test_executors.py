@@ -85,15 +85,18 @@ def test_a_run_travels_without_the_training_set(sweep):
 @pytest.mark.parametrize("command", [["scontrol", "requeue"], ["scancel"]])
 def test_slurm_picks_up_an_interrupted_job(sweep, tmp_path, monkeypatch, command):
     monkeypatch.setattr(slurm, "SECONDS_BETWEEN_LOOKS", 1)
-    overrides = [*sweep.overrides, "SOLVER.MAX_ITER", "600", "SOLVER.CHECKPOINT_PERIOD", "10"]
+    overrides = [*sweep.overrides, "SOLVER.MAX_ITER", "150", "SOLVER.CHECKPOINT_PERIOD", "10"]
     sweep = replace(
         sweep, overrides=overrides, executor=slurm.Slurm(tmp_path / "logs", {}, log_to_stderr)
     )
-    with ThreadPoolExecutor(1) as thread:
+    with ThreadPoolExecutor(2) as thread:
         outcomes = thread.submit(sweep.run)
         while not (list(sweep.out.rglob("last_checkpoint")) or outcomes.done()):
             time.sleep(0.1)
-        base = min(int(file.name.split("_")[0]) for file in tmp_path.glob("logs/*.sh"))
+        base = min(int(file.name.split("_")[0]) for file in tmp_path.glob("logs/*_submission.sh"))
+        thread.submit(replace(sweep).run)  # a second command takes the same jobs over
+        time.sleep(2)
+        assert len(list(tmp_path.glob("logs/*_submission.sh"))) == 3
         subprocess.run([*command, str(base)], check=True)
     if command == ["scancel"]:
         assert {f.error for f in outcomes.result()} == {

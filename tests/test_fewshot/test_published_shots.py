@@ -113,6 +113,13 @@ def test_lists_are_read_as_published(tmp_path, family, file, seed, given_folder)
     assert sampler.default_seeds(1) == [seed]
 
 
+def test_a_folder_with_two_published_sets_is_ambiguous(tmp_path):
+    for name in ("vocsplit", "voc_fewshot_split1"):
+        (tmp_path / name).mkdir()
+    with pytest.raises(DapeError, match="name one"):
+        PublishedShots(pool([1], "voc"), tmp_path)
+
+
 def test_a_repeated_image_is_kept_with_a_warning(tmp_path, caplog):
     write(tmp_path / "box_2shot_cat_train.txt", "3.jpg\n3.jpg\n")
     content = PublishedShots(pool([1] * 5, "voc"), tmp_path).draw(Request(1, ["cat"], 2, 0))
@@ -136,10 +143,12 @@ def test_bad_lists_are_named_with_the_cause(tmp_path, text, classes, seed, cause
         PublishedShots(pool([0, 1], "voc"), tmp_path).draw(Request(1, classes, 1, seed))
 
 
-def test_tfas_coco_files_are_joined_by_image(tmp_path):
+def test_tfas_coco_files_are_cut_to_k_and_joined_by_image(tmp_path):
     names = {17: "cat", 63: "couch"}
     for id_, name in names.items():
-        write_coco(tmp_path / f"seed1/full_box_1shot_{name}_trainval.json", {"2.jpg": [id_]}, names)
+        write_coco(
+            tmp_path / f"seed1/full_box_1shot_{name}_trainval.json", {"2.jpg": [id_] * 2}, names
+        )
     content = PublishedShots(pool([3] * 5, "coco"), tmp_path).draw(Request(1, CLASSES, 1, 1))
     assert (len(content["images"]), counted(content)) == (1, {"cat": 1, "couch": 1})
     assert content["info"]["unlabelled_objects"] == 4

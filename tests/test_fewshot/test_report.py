@@ -95,13 +95,28 @@ def test_cocos_table_has_size_columns():
 
 def test_differences_are_paired_over_shared_seeds_of_one_protocol():
     first, second = runs(10, 50, 90, 0, method="a"), runs(11, 52, 94, None, 99, method="b")
-    (row,) = differences([*first, *second, *runs(1, 2, method="c", sampler="tfa")], "a")
+    failure = Failure(conditions=second[0].conditions, seed=3, error="Diverged.")
+    (row,) = differences([*first, *second, failure, *runs(1, 2, method="c", sampler="tfa")], first)
     low, high = stats.ttest_rel([11, 52, 94], [10, 50, 90]).confidence_interval()
     assert (row["method"], row["versus"]["method"], row["seeds"]) == ("b", "a", [0, 1, 2])
     assert row["nAP50"] == pytest.approx({"mean": 7 / 3, "ci95": (high - low) / 2})
     assert cells([row], "classes")[0]["b"] == "+2.3 ± 3.8"
+    assert cells([row], "classes")[0]["runs"] == "3 (1 failed)"
     with pytest.raises(DapeError, match="No other run"):
-        differences(first, "a")
+        differences([replace(second[0], shots_hash="1")], [replace(first[0], shots_hash="2")])
+    with pytest.raises(DapeError, match="one config"):
+        differences(second, [*first, *runs(1, method="a", config="other", shots=1)])
+
+
+def test_methods_on_different_test_sets_are_told_apart():
+    rows = aggregate([*runs(1, method="a"), *runs(2, method="b", test_set="relabel")])
+    assert [line["test_set"] for line in cells(rows, "grid")] == ["x", "relabel"]
+
+
+def test_a_failure_outdates_the_result_beside_it(tmp_path):
+    result(b=1).write(tmp_path / "result.json")
+    (failure := Failure(conditions=CONDITIONS, seed=0, error="x")).write(tmp_path / "failure.json")
+    assert read_outcomes([tmp_path]) == [failure]
 
 
 def test_bold_is_the_best_measured_score_under_one_protocol():

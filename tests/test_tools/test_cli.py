@@ -2,12 +2,14 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-from builders import config, random_model, write_voc
+from builders import BRIEF, CPU_FP32, config, random_model, write_coco, write_voc
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.data.datasets import register_coco_instances
 from typer import BadParameter
@@ -24,6 +26,7 @@ from dape_d2.weights import save_model
 from dape_tools import train_net
 from dape_tools.arguments import parse_seeds, parse_sweep
 from dape_tools.cli import app
+from fewshot.protocol import coco
 from fewshot.protocol.registry import BENCHMARKS
 
 TOOLS = Path(__file__).parents[2] / "tools"
@@ -108,6 +111,50 @@ def test_train_net_on_detectron2s_voc_names(small_voc, tmp_path):
     result = run(sys.executable, TOOLS / "train_net.py", "--config-file", "tiny.yaml", *options)
     assert result.returncode == 0, result.stderr
     assert "AP50-tvmonitor" in json.loads(result.stdout)["voc_2007_test"]["bbox"]
+
+
+def test_train_net_on_tfas_names_with_two_processes(small_voc, tmp_path, request):
+    options = [TOOLS / "train_net.py", "--config-file", "tiny.yaml"]
+    settings = ["SOLVER.MAX_ITER", 30, "OUTPUT_DIR", tmp_path / "out", "TEST.IMS_PER_BATCH", 1]
+    settings += ["DATASETS.TRAIN", "('voc_2007_trainval_all1',)"]
+    settings += ["DATASETS.TEST", "('voc_2007_test_novel1', 'voc_2007_test_all1')", *CPU_FP32]
+    joint = run(sys.executable, *options, "--num-gpus", 2, *settings)
+    assert joint.returncode == 0, joint.stderr
+    novel, everything = (scores["bbox"] for scores in json.loads(joint.stdout).values())
+    assert novel["AP50"] == everything["nAP50"]
+    assert everything["bAP50"] > 0
+    for catalog, name in product(
+        (DatasetCatalog, MetadataCatalog), ("test_novel", "test_all", "trainval_all")
+    ):
+        request.addfinalizer(partial(catalog.remove, f"voc_2007_{name}1"))
+    alone = CliRunner().invoke(
+        app, ["train", *map(str, [*options[1:], "--eval-only", "--resume", *settings])]
+    )
+    assert json.loads(alone.stdout)["voc_2007_test_all1"]["bbox"] == pytest.approx(everything)
+
+
+def test_a_sweep_of_cocos_layout_reports_failures_and_sizes(tmp_path):
+    folder, ids = data_root() / "coco", list(coco.NAMES)
+    for part in ("train2017", "val2017"):
+        images = {f"{part}{index}.jpg": ids[index::20] for index in range(20)}
+        write_coco(folder / f"annotations/instances_{part}.json", images, coco.NAMES, folder / part)
+    command = [
+        "fsod",
+        "coco17",
+        "1shot",
+        "--preset",
+        "tiny",
+        "--seeds",
+        "0",
+        "--out",
+        tmp_path / "out",
+    ]
+    failed = invoke(*command, *BRIEF, "ADAPT.LR_FACTORS", "[['misspelt', 0]]")
+    assert failed.exit_code == 1
+    assert "0 (1 failed)" in failed.stdout
+    (row,) = json.loads(invoke(*command, "--json", "--setting", "novel", *BRIEF).stdout)
+    assert (len(row["per_class"]), row["bAP"]["mean"], row["nAPl"]["mean"]) == (20, None, None)
+    assert row["nAPs"] == row["nAP"]
 
 
 def test_eval_only_reproduces_the_scores_after_training(shapes, tmp_path, capsys, request):

@@ -14,9 +14,9 @@ from torch.testing import assert_close
 
 from dape_d2 import DapeError
 from dape_d2.data.dataset import make_annotation
-from dape_d2.data.feature_cache import cache_root
 from dape_d2.data.loader import TrainBatches, inference_batches
 from dape_d2.data.mapper import Mapper
+from dape_d2.files import cache_root
 from dape_d2.modeling import FrozenViT
 
 
