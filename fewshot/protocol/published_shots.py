@@ -146,9 +146,8 @@ class PublishedShots(ListSampler):
 def _by_image(shots: Sequence[Shot], classes: Sequence[str]) -> Dataset:
     images: dict[str, Record] = {}
     for image, box in shots:
-        images.setdefault(image["file_name"], image | {"annotations": []})["annotations"].append(
-            box
-        )
+        record = images.setdefault(image["file_name"], image | {"annotations": []})
+        record["annotations"].append(box)
     return Dataset(tuple(classes), list(images.values()))
 
 

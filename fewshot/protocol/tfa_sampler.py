@@ -33,11 +33,11 @@ class ListSampler(Sampler):
         for image in images:
             boxes += [Box(image, seen[image], i) for i in self.candidates[name].get(image, ())]
             seen[image] += 1
+        which = f"The {request.shots}-shot list of {name!r} for seed {request.seed}"
         if len(seen) < len(images):
-            logger.warning(
-                "The %d-shot list of %r for seed %d repeats an image; it is used as published.",
-                *(request.shots, name, request.seed),
-            )
+            logger.warning("%s repeats an image; it is used as published.", which)
+        if 0 < len(boxes) < request.shots:
+            logger.warning("%s holds only %d boxes.", which, len(boxes))
 
         def rank(box: Box) -> str:
             image_id = self.pool.records[box.image]["image_id"]

@@ -16,8 +16,11 @@ LATEX_ESCAPES = str.maketrans(
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "–": "--"}
 )
+LATEX_NEEDS = r"% Needs \usepackage{booktabs,graphicx}; for text in other scripts, LuaLaTeX too."
 # More score columns than this go on in a further LaTeX table.
 MAX_LATEX_COLUMNS = 20
+# The first fields of a `Score`.
+CSV_PARTS = ("mean", "ci95", "n", "failed")
 
 
 def to_markdown(tables: Sequence[Table]) -> str:
@@ -38,12 +41,7 @@ def to_latex(tables: Sequence[Table]) -> str:
         for table in tables
         for start in range(0, max(1, len(table.columns)), MAX_LATEX_COLUMNS)
     ]
-    return "\n".join(
-        [
-            "% Needs \\usepackage{booktabs,graphicx}; for text in other scripts, LuaLaTeX too.",
-            *floats,
-        ]
-    )
+    return "\n".join([LATEX_NEEDS, *floats])
 
 
 def to_csv(tables: Sequence[Table]) -> str:
@@ -53,16 +51,11 @@ def to_csv(tables: Sequence[Table]) -> str:
         for line in table.lines:
             fields: dict[str, object] = dict(zip(table.labels, map(_csv_text, line.labels)))
             for column, score in zip(table.columns, line.scores):
-                values = score or [None] * len(Score._fields)
-                name = _csv_text(_heading(column))
-                fields |= {
-                    f"{name} {k}": v for k, v in zip(("mean", "ci95", "n", "failed"), values)
-                }
+                name, values = _csv_text(_heading(column)), score or [None] * len(CSV_PARTS)
+                fields |= {f"{name} {part}": value for part, value in zip(CSV_PARTS, values)}
             lines.append(fields | {"notes": _csv_text(" ".join(table.notes))})
-    out = io.StringIO()
-    writer = csv.DictWriter(
-        out, list({k: None for line in lines for k in line}), lineterminator="\n"
-    )
+    out, header = io.StringIO(), dict.fromkeys(name for line in lines for name in line)
+    writer = csv.DictWriter(out, header, lineterminator="\n")
     writer.writeheader()
     writer.writerows(lines)
     return out.getvalue()

@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 from dape_d2.errors import DapeError
 from dape_d2.visualize import plain_text
 
-from .layouts import describe, distinguishing, headline, systems
+from .labels import describe, distinguishing, headline, systems
 from .rows import Row, mean_and_interval, student_interval, tfa_interval
 
 PANEL_INCHES = (4.2, 3.2)
