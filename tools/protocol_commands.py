@@ -191,7 +191,7 @@ def table(
 
         if text_format not in (*FORMATS, "json"):
             raise BadParameter(f"--format is {text_format!r}; choose md, latex, csv or json.")
-        outcomes = read_outcomes(runs)
+        outcomes = sorted(read_outcomes(runs), key=lambda outcome: outcome.conditions.method)
         if versus:
             named = [outcome for outcome in outcomes if outcome.conditions.method == versus]
             rows = differences(outcomes, named or read_outcomes([Path(versus)]))

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import re
 from collections.abc import Sequence
 from itertools import groupby
@@ -17,8 +18,8 @@ LATEX_ESCAPES = str.maketrans(
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "–": "--"}
 )
 LATEX_NEEDS = r"% Needs \usepackage{booktabs,graphicx}; for text in other scripts, LuaLaTeX too."
-# More score columns than this go on in a further LaTeX table.
-MAX_LATEX_COLUMNS = 20
+# More score columns than VOC's grid has are shared among several LaTeX tables.
+MAX_LATEX_COLUMNS = 15
 # The first fields of a `Score`.
 CSV_PARTS = ("mean", "ci95", "n", "failed")
 
@@ -36,11 +37,11 @@ def to_markdown(tables: Sequence[Table]) -> str:
 
 
 def to_latex(tables: Sequence[Table]) -> str:
-    floats = [
-        _latex_float(table, slice(start, start + MAX_LATEX_COLUMNS))
-        for table in tables
-        for start in range(0, max(1, len(table.columns)), MAX_LATEX_COLUMNS)
-    ]
+    floats = []
+    for table in tables:
+        count = max(1, len(table.columns))
+        width = math.ceil(count / math.ceil(count / MAX_LATEX_COLUMNS))
+        floats += [_latex_float(table, slice(i, i + width)) for i in range(0, count, width)]
     return "\n".join([LATEX_NEEDS, *floats])
 
 
@@ -129,7 +130,7 @@ def _latex_float(table: Table, part: slice) -> str:
         [
             r"\begin{table*}",
             r"\centering",
-            rf"\caption{{{_latex_text(caption)}}}",
+            rf"\caption{{{_latex_text(caption)}}}\smallskip",
             r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"\begin{{tabular}}{{{'l' * len(kept)}{'c' * len(columns)}}}",
             *body,

@@ -66,7 +66,7 @@ def notes_on(rows: Sequence[Row], shown: Sequence[str]) -> list[str]:
     facts = (f"{name.replace('_', ' ')} {_text(measured[0], name)}" for name in common)
     notes = [f"Measured with {'; '.join(facts)}."] if common else []
     if "overrides" not in shown and measured[0]["overrides"]:
-        notes.append(f"Changed from the preset: {_text(measured[0], 'overrides')}")
+        notes.append(f"Changed from the preset: {_text(measured[0], 'overrides')}.")
     if versus := measured[0].get("versus"):
         reference = " ".join(describe(versus, list(versus))).strip()
         notes.append(f"Paired differences from {reference}, with Student's 95% interval.")

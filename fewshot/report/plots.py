@@ -15,15 +15,16 @@ from .rows import Row, mean_and_interval, student_interval, tfa_interval
 
 PANEL_INCHES = (4.2, 3.2)
 LEGEND_INCHES_A_LINE = 0.22
+PUBLISHED_MARKERS = "sv^Dx+*<>p"
 
 
 def plot_shots(rows: Sequence[Row], metric: str | None = None) -> Figure:
-    """A panel for each split, with 95% intervals. Published figures are dashed."""
+    """A panel for each split, with 95% intervals. Published figures are grey."""
     figure, metric = Figure(layout="constrained"), metric or headline(rows)
     for axes, style, points in _series(figure, rows, metric, ("benchmark", "split"), 3):
         shots = [row["shots"] for row in points]
         means, errors = ([row[metric][key] or 0 for row in points] for key in ("mean", "ci95"))
-        axes.errorbar(shots, means, errors, marker="o", markersize=4, capsize=3, **style)
+        axes.errorbar(shots, means, errors, markersize=4, capsize=3, **style)
         axes.set(xscale="log", xlabel="Shots a class")
         ticks = sorted({row["shots"] for row in rows})
         axes.set_xticks(ticks, map(str, ticks))
@@ -43,7 +44,7 @@ def plot_seeds(rows: Sequence[Row], metric: str | None = None) -> Figure:
         interval = student_interval if "versus" in row else tfa_interval
         running = [[*mean_and_interval(values[:n], interval).values()] for n in counts]
         means, errors = np.array(running, dtype=float).T
-        axes.plot(counts, means, marker="o", markersize=3, **style)
+        axes.plot(counts, means, markersize=3, **style)
         low, high = (means - errors)[1:], (means + errors)[1:]  # one seed has no interval
         axes.fill_between(counts[1:], low, high, color=style["color"], alpha=0.15, linewidth=0)
         axes.set_xlabel("Seeds")
@@ -53,7 +54,7 @@ def plot_seeds(rows: Sequence[Row], metric: str | None = None) -> Figure:
 
 def _series(
     figure: Figure, rows: Sequence[Row], metric: str, by: Sequence[str], width: int
-) -> Iterator[tuple[Any, dict[str, str], list[Row]]]:
+) -> Iterator[tuple[Any, dict[str, Any], list[Row]]]:
     """Lay out a panel for each value of `by`, and yield each system's rows for each panel."""
     if not (rows := [row for row in rows if row.get(metric, {}).get("mean") is not None]):
         raise DapeError(f"No run has a score for {metric}, so there is nothing to plot.")
@@ -70,13 +71,20 @@ def _series(
         axes.grid(alpha=0.3)
         for index, line in enumerate(lines):
             if points := [row for row in line if tuple(row[name] for name in by) == panel]:
-                style = {"color": f"C{index}", "linestyle": "--" if "source" in line[0] else "-"}
+                style = _style(index, line[0])
                 first = len(axes.lines)
                 yield axes, style, sorted(points, key=lambda row: row["shots"])
                 legend[index] = (axes.lines[first], _label(line[0], fields))
     figure.legend(*zip(*legend.values()), loc="outside lower center", fontsize="small")
     inches = PANEL_INCHES[1] * height + LEGEND_INCHES_A_LINE * len(legend)
     figure.set_size_inches(max(6.0, PANEL_INCHES[0] * width), inches)
+
+
+def _style(index: int, row: Row) -> dict[str, Any]:
+    if row.get("published"):
+        marker = PUBLISHED_MARKERS[index % len(PUBLISHED_MARKERS)]
+        return {"color": "grey", "marker": marker, "linestyle": "--", "linewidth": 0.6, "zorder": 1}
+    return {"color": f"C{index}", "marker": "o"}
 
 
 def _label(row: Row, fields: Sequence[str]) -> str:
