@@ -67,20 +67,23 @@ def fsod(
 ) -> None:
     """Train on base classes, adapt to K shots for each seed, test, and print the table."""
     splits, shots, overrides = parse_sweep(words or [])
-    chosen_seeds, options = (
-        None if seeds is None else parse_seeds(seeds),
-        parse_options(sbatch or []),
-    )
-    if num_gpus > 1 if slurm else options:
+    chosen_seeds = None if seeds is None else parse_seeds(seeds)
+    options = parse_options(sbatch or [])
+    if (slurm and num_gpus > 1) or (options and not slurm):
         raise BadParameter("--sbatch goes with --slurm, and --num-gpus without it.")
     with command():
+        from fewshot.pipeline.jobs import Executor
         from fewshot.pipeline.local import Local
-        from fewshot.pipeline.slurm import Slurm
         from fewshot.pipeline.sweep import Sweep
         from fewshot.protocol.registry import load_benchmark
 
         loaded = load_benchmark(benchmark)
         out = out or Path("output", loaded.name)
+        executor: Executor = Local(num_gpus, log_to_stderr)
+        if slurm:
+            from fewshot.pipeline.slurm import Slurm
+
+            executor = Slurm(out / "slurm", options, log_to_stderr)
         sweep = Sweep(
             benchmark=loaded,
             splits=splits,
@@ -93,11 +96,7 @@ def fsod(
             shots_from=shots_from,
             out=out,
             overrides=overrides,
-            executor=(
-                Slurm(out / "slurm", options, log_to_stderr)
-                if slurm
-                else Local(num_gpus, log_to_stderr)
-            ),
+            executor=executor,
         )
         (_list_stages if dry_run else _run_sweep)(sweep, as_json)
 

@@ -167,13 +167,14 @@ class Trainer(TrainerBase):
         SimpleTrainer.write_metrics(losses, data_time)
 
     def _accumulate_gradients(self, batch: Sequence[Record]) -> dict[str, Tensor]:
-        size, whole = len(batch) // self.num_chunks, self.model.loss_divisor(batch)
+        size, divisor = len(batch) // self.num_chunks, self.model.loss_divisor
+        whole = divisor(batch) if self.num_chunks > 1 else None  # each call waits for all processes
         no_sync = getattr(self.parallel_model, "no_sync", contextlib.nullcontext)
         totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self.model.device))
         for start in range(0, len(batch), size):
             chunk = batch[start : start + size]
             # Losses are means, so a chunk counts by its share of what they are means over.
-            share = self.model.loss_divisor(chunk) / whole
+            share = 1.0 if whole is None else divisor(chunk) / whole
             with no_sync() if start + size < len(batch) else contextlib.nullcontext():
                 losses = self.parallel_model(chunk)
                 self.scaler.scale(share * torch.stack([*losses.values()]).sum()).backward()

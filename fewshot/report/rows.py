@@ -42,8 +42,7 @@ def mean_and_interval(values: Iterable[float | None], interval: Interval = tfa_i
 
 def aggregate(outcomes: Sequence[Outcome], interval: Interval = tfa_interval) -> list[Row]:
     """One row for each set of results that differ in nothing but the seed."""
-    groups = [(runs[0].conditions, runs) for runs in _groups(outcomes)]
-    rows = [(conditions, _row(conditions, runs, interval)) for conditions, runs in groups]
+    rows = [(r[0].conditions, _row(r[0].conditions, r, interval)) for r in _groups(outcomes)]
     latest = dict(rows)
     for failure in outcomes:
         if isinstance(failure, Failure):
