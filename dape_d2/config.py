@@ -23,6 +23,8 @@ def add_dape_config(cfg: CfgNode) -> None:
     # Training fills in the names from the data; NUM_CLASSES counts only while there are none.
     cfg.MODEL.CLASS_NAMES = []
     cfg.MODEL.NUM_CLASSES = 80
+    # The ids that the user's annotations gave those names, for outputs; empty if they had none.
+    cfg.MODEL.CLASS_IDS = []
 
     timm = cfg.MODEL.TIMM = CfgNode()
     timm.NAME = "resnet50.tv_in1k"
@@ -88,6 +90,11 @@ def add_dape_config(cfg: CfgNode) -> None:
     cfg.TEST.IMS_PER_BATCH = 1
     # Not in the paper: per-class NMS on the detections, for short schedules. 1.0 turns it off.
     cfg.TEST.NMS_THRESH = 1.0
+    # Prediction reports detections from this score on. Scoring always takes them all.
+    cfg.TEST.SCORE_THRESH = 0.3
+    # The long side in pixels of the photos that the model learned from, before any resizing.
+    # Prediction cuts far larger images into tiles of this size; 0 stands for INPUT.MAX_SIZE_TEST.
+    cfg.TEST.TILE_SIZE = 0
 
 
 def dape_defaults() -> CfgNode:
