@@ -7,6 +7,7 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from ..errors import DapeError
 from .coco import read_coco
 from .dataset import Dataset
+from .formats import read_data
 from .voc import read_voc
 
 
@@ -15,13 +16,13 @@ def is_voc(name: str) -> bool:
 
 
 def load_dataset(name: str, images: str = "") -> Dataset:
-    """A COCO file's image names are relative to the folder `images`, by default its own.
+    """A COCO file's images are in the folder `images`, or by default in a usual place.
 
     VOC and COCO sets go through our readers: Detectron2 0.6's VOC reader fails on NumPy 2.
     """
     if name not in DatasetCatalog:
         if name.lower().endswith(".json"):
-            return read_coco(Path(name), Path(images or Path(name).parent))
+            return read_data(Path(name), Path(images) if images else None)
         raise DapeError(f"No data set is registered as {name!r}, and it is not a .json file.")
     metadata = MetadataCatalog.get(name)
     if is_voc(name) and metadata.get("dirname"):

@@ -2,30 +2,32 @@
 
 import json
 import os
+import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from detectron2.structures import BoxMode
 
 from ..errors import DapeError
-from .dataset import Dataset, Record, finite, xywh
+from .dataset import Dataset, Record, finite, read_bytes, xywh
 
 OPTIONAL_FIELDS = ("area", "iscrowd", "difficult", "segmentation")
+FLAGS = {"false": 0, "true": 1, "": 0}
 
 
 def read_coco(path: Path, image_root: Path, masks: bool = True) -> Dataset:
     """Read a COCO file whose file names are relative to `image_root`. Classes go by their id.
 
     Without `masks`, segmentations are dropped as they are parsed: they are most of COCO's memory.
+    An image whose size is not stated has the size 0.
     """
     try:
-        content = json.loads(path.read_bytes(), object_hook=None if masks else _without_mask)
+        content = json.loads(read_bytes(path), object_hook=None if masks else _without_mask)
         return _parse(content, image_root)
-    except OSError as error:
-        raise DapeError(f"{path}: {error.strerror}.") from error
     except KeyError as error:
         raise DapeError(f"{path}: the field {error} is missing.") from error
-    except (TypeError, ValueError) as error:
+    except (AttributeError, OverflowError, RecursionError, TypeError, ValueError) as error:
         raise DapeError(f"{path}: not valid COCO JSON: {error}.") from error
 
 
@@ -34,37 +36,82 @@ def _without_mask(node: dict[str, Any]) -> dict[str, Any]:
     return node
 
 
+def plain_id(value: Any) -> int | str:
+    """7, 7.0 and "7" are one id."""
+    if isinstance(value, str):
+        return int(value) if re.fullmatch(r"0|-?[1-9][0-9]*", value) else value
+    if not isinstance(value, int | float) or value != int(value):
+        raise ValueError(f"{value!r} is no id")
+    return int(value)
+
+
 def _parse(content: dict[str, Any], image_root: Path) -> Dataset:
-    categories = sorted(content["categories"], key=lambda category: category["id"])
-    classes = tuple(category["name"] for category in categories)
-    labels = {category["id"]: label for label, category in enumerate(categories)}
+    if not isinstance(content, dict):
+        raise ValueError("expected an object with images, annotations and categories")
+    items = content.get("annotations") or []
+    names = _class_names(content["categories"], items)
+    labels = {id_: label for label, id_ in enumerate(names)}
     records: dict[Any, Record] = {
-        image["id"]: {
+        (image_id := plain_id(image["id"])): {
             "file_name": str(image_root / image["file_name"]),
-            "image_id": image["id"],
-            "height": int(image["height"]),
-            "width": int(image["width"]),
+            "image_id": image_id,
+            "height": int(float(image.get("height") or 0)),
+            "width": int(float(image.get("width") or 0)),
             "annotations": [],
         }
         for image in content["images"]
     }
     if len(records) != len(content["images"]):
         raise ValueError("two images have the same id")
-    if min(len(labels), len(set(classes))) != len(categories):
-        raise ValueError("two categories have the same id or name")
-    for position, item in enumerate(content["annotations"]):
+    for position, item in enumerate(items):
         for field, known in (("image_id", records), ("category_id", labels)):
             if item[field] not in known:
-                raise ValueError(f"an annotation has the unknown {field} {item[field]!r}")
-        x, y, width, height = map(finite, item["bbox"])
+                item[field] = plain_id(item[field])
+                if item[field] not in known:
+                    raise ValueError(f"an annotation has the unknown {field} {item[field]!r}")
+        box = [*map(finite, item.get("bbox") or _polygons_box(item))]
+        if len(box) != 4:
+            raise ValueError(f"the bbox {item['bbox']} is not [x, y, width, height]")
         annotation = {
-            "bbox": [x, y, width, height],
+            "bbox": box,
             "bbox_mode": BoxMode.XYWH_ABS,
             "category_id": labels[item["category_id"]],
             "position": position,
         }
-        records[item["image_id"]]["annotations"].append(annotation | _optional_fields(item))
-    return Dataset(classes, list(records.values()))
+        for field in OPTIONAL_FIELDS:
+            if (value := item.get(field)) is not None:
+                annotation[field] = _unquote(field, value) if type(value) is str else value
+        records[item["image_id"]]["annotations"].append(annotation)
+    return Dataset(tuple(names.values()), list(records.values()), tuple(names))
+
+
+def _class_names(categories: list[Record], items: list[Record]) -> dict[int | str, str]:
+    """By id, in its order."""
+    names = {plain_id(category["id"]): str(category["name"]) for category in categories}
+    if len(names) != len(categories):
+        raise ValueError("two categories have the same id")
+    if repeated := {name for name, count in Counter(names.values()).items() if count > 1}:
+        # Roboflow adds a parent category without objects, often named like a real one.
+        used = {plain_id(item["category_id"]) for item in items}
+        for name in repeated:
+            ids = sorted((id_ for id_ in names if names[id_] == name), key=used.__contains__)
+            if ids[-2] in used:
+                raise ValueError(f"two categories have the same name, {name!r}")
+            names = {id_: names[id_] for id_ in names if id_ not in ids[:-1]}
+    return dict(sorted(names.items(), key=lambda item: (isinstance(item[0], str), item[0])))
+
+
+def _unquote(field: str, text: str) -> float:
+    number = finite(FLAGS.get(text.lower(), text))
+    return number if field == "area" else int(number)
+
+
+def _polygons_box(item: Record) -> list[float]:
+    if not (isinstance(polygons := item.get("segmentation"), list) and polygons):
+        raise KeyError("bbox")
+    values = [finite(value) for polygon in polygons for value in polygon]
+    x, y = min(values[::2]), min(values[1::2])
+    return [x, y, max(values[::2]) - x, max(values[1::2]) - y]
 
 
 def _optional_fields(annotation: Record) -> Record:

@@ -3,17 +3,20 @@
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import yaml
 from detectron2.structures import BoxMode
 
 from ..errors import DapeError
 from ..files import hash_file, hash_files, hash_values
 
 Record = dict[str, Any]
+# Four times COCO's training file. Parsing takes about five times a file's size in memory.
+MAX_ANNOTATION_BYTES = 2 * 10**9
 
 
 def data_root() -> Path:
@@ -53,6 +56,33 @@ def finite(value: str | float) -> float:
     return number
 
 
+def read_bytes(path: Path) -> bytes:
+    """The content of an annotation file."""
+    try:
+        if path.stat().st_size > MAX_ANNOTATION_BYTES:
+            raise DapeError(f"{path} is over {MAX_ANNOTATION_BYTES / 1e9:g} GB. Split it.")
+        return path.read_bytes()
+    except OSError as error:
+        raise DapeError(f"{path}: {error.strerror}.") from error
+
+
+def read_lines(path: Path) -> list[str]:
+    """A text file's lines, stripped, without the blank ones."""
+    try:
+        lines = read_bytes(path).decode("utf-8-sig").splitlines()
+    except UnicodeDecodeError as error:
+        raise DapeError(f"{path} is not UTF-8 text. Save it as such.") from error
+    return [line.strip() for line in lines if line.strip()]
+
+
+def read_yaml(path: Path) -> Any:
+    """Every value stays text, so classes may be called "no" or "1"."""
+    try:
+        return yaml.load(read_bytes(path), yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        raise DapeError(f"{path}: not valid YAML: {error}") from error
+
+
 def hash_image(record: Record) -> str:
     try:
         return hash_file(record["file_name"])
@@ -67,10 +97,12 @@ class Dataset:
         classes: names, indexed by the annotations' `category_id`.
         records: one Detectron2 dataset dict an image. Annotations may carry the flags
             `iscrowd` (COCO) and `difficult` (VOC), and their `position` in a COCO file.
+        class_ids: what the annotation files call the classes, if they number them. For outputs.
     """
 
     classes: tuple[str, ...]
     records: list[Record]
+    class_ids: tuple[int | str, ...] | None = field(default=None, compare=False)
 
     def select(self, classes: Sequence[str]) -> "Dataset":
         """Keep every image but only the boxes of `classes`, renumbered in that order."""
@@ -88,11 +120,16 @@ class Dataset:
             }
             for record in self.records
         ]
-        return Dataset(tuple(classes), records)
+        ids = self.class_ids and tuple(self.class_ids[old] for old in new_ids)
+        return Dataset(tuple(classes), records, ids)
 
     def including(self, classes: Sequence[str]) -> "Dataset":
         """The same data, which now also knows `classes`, if only as ones without objects."""
-        return Dataset(tuple(dict.fromkeys([*self.classes, *classes])), self.records)
+        names, ids = tuple(dict.fromkeys([*self.classes, *classes])), self.class_ids
+        if ids:
+            first = max((id_ for id_ in ids if isinstance(id_, int)), default=0) + 1
+            ids = (*ids, *range(first, first + len(names) - len(ids)))
+        return Dataset(names, self.records, ids)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -111,4 +148,5 @@ def concatenate(parts: Sequence[Dataset]) -> Dataset:
     if others := [part.classes for part in parts if set(part.classes) != set(classes)]:
         raise DapeError(f"Cannot join data with classes {list(classes)} and {list(others[0])}.")
     aligned = (part if part.classes == classes else part.select(classes) for part in parts)
-    return Dataset(classes, [record for part in aligned for record in part.records])
+    records = [record for part in aligned for record in part.records]
+    return Dataset(classes, records, parts[0].class_ids)

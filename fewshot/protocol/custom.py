@@ -4,9 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from dape_d2.data.dataset import Dataset
+from dape_d2.data.dataset import Dataset, read_yaml
 from dape_d2.data.formats import read_data
 from dape_d2.errors import DapeError
 from dape_d2.evaluation import METRICS
@@ -23,7 +21,10 @@ def load_custom(path: Path) -> Benchmark:
 
     def read(part: str) -> Dataset:
         images = options.get(f"{part}_images", options.get("images"))
-        return read_data(root / options[part], images and root / images)
+        data = root / options[part]
+        # A benchmark names a part of a VOC folder by its list; the folder itself is all of it.
+        whole = (data / "Annotations").is_dir()
+        return read_data(data, images and root / images, part=None if whole else part)
 
     train, test = read("train"), read("test")
     used = {a["category_id"] for record in train.records for a in record["annotations"]}
@@ -53,13 +54,7 @@ def load_custom(path: Path) -> Benchmark:
 
 def _read_options(path: Path) -> dict[str, Any]:
     """The checked content, with `novel` as one list of names for each split."""
-    try:
-        # Every value stays text, so classes may be called "no" or "1".
-        options = yaml.load(path.read_bytes(), yaml.BaseLoader)
-    except OSError as error:
-        raise DapeError(f"{path}: {error.strerror}.") from error
-    except yaml.YAMLError as error:
-        raise DapeError(f"{path}: not valid YAML: {error}") from error
+    options = read_yaml(path)
     if not isinstance(options, dict) or not {*REQUIRED} <= {*options} <= {*REQUIRED, *OPTIONAL}:
         raise DapeError(
             f"{path} needs the keys {', '.join(REQUIRED)}, and may have {', '.join(OPTIONAL)}."
