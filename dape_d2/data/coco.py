@@ -10,7 +10,7 @@ from typing import Any
 from detectron2.structures import BoxMode
 
 from ..errors import DapeError
-from .dataset import Dataset, Record, finite, read_bytes, xywh
+from .dataset import Dataset, Record, class_name, finite, read_bytes, xywh
 
 OPTIONAL_FIELDS = ("area", "iscrowd", "difficult", "segmentation")
 FLAGS = {"false": 0, "true": 1, "": 0}
@@ -38,9 +38,11 @@ def _without_mask(node: dict[str, Any]) -> dict[str, Any]:
 
 def plain_id(value: Any) -> int | str:
     """7, 7.0 and "7" are one id."""
+    if type(value) is int:
+        return value
     if isinstance(value, str):
         return int(value) if re.fullmatch(r"0|-?[1-9][0-9]*", value) else value
-    if not isinstance(value, int | float) or value != int(value):
+    if not (isinstance(value, float) and value.is_integer()):
         raise ValueError(f"{value!r} is no id")
     return int(value)
 
@@ -87,7 +89,9 @@ def _parse(content: dict[str, Any], image_root: Path) -> Dataset:
 
 def _class_names(categories: list[Record], items: list[Record]) -> dict[int | str, str]:
     """By id, in its order."""
-    names = {plain_id(category["id"]): str(category["name"]) for category in categories}
+    if nameless := [category["id"] for category in categories if category["name"] in (None, "")]:
+        raise ValueError(f"the category {nameless[0]!r} has no name")
+    names = {plain_id(category["id"]): class_name(category["name"]) for category in categories}
     if len(names) != len(categories):
         raise ValueError("two categories have the same id")
     if repeated := {name for name, count in Counter(names.values()).items() if count > 1}:

@@ -2,6 +2,8 @@
 
 import math
 import os
+import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -54,6 +56,11 @@ def finite(value: str | float) -> float:
     if not math.isfinite(number := float(value)):
         raise ValueError(f"the number {value} is not finite")
     return number
+
+
+def class_name(text: object) -> str:
+    """Classes match by name, so names that look alike must be equal."""
+    return unicodedata.normalize("NFC", str(text)).strip()
 
 
 def read_bytes(path: Path) -> bytes:
@@ -130,6 +137,11 @@ class Dataset:
             first = max((id_ for id_ in ids if isinstance(id_, int)), default=0) + 1
             ids = (*ids, *range(first, first + len(names) - len(ids)))
         return Dataset(names, self.records, ids)
+
+    def counts(self) -> dict[str, int]:
+        """How many objects each class has."""
+        counts = Counter(a["category_id"] for record in self.records for a in record["annotations"])
+        return {name: counts[label] for label, name in enumerate(self.classes)}
 
     @cached_property
     def fingerprint(self) -> str:

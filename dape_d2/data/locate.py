@@ -84,7 +84,9 @@ class ImageFinder:
             # A longer path says more than a nearer root, and an exact name more than a like one.
             for search in (self._exact, self._alike):
                 for tail in tails(name):
-                    for roots in (*([root] for root in self.roots), self._within):
+                    # If b/x.jpg is missing, a/x.jpg is not it.
+                    within = self._within if "/" in tail or tail == name else []
+                    for roots in (*([root] for root in self.roots), within):
                         if found := [file for root in roots for file in search(root, tail)]:
                             return _only(found, name)
         return str(self.home / tails(names[0])[0])

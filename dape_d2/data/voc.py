@@ -5,7 +5,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from ..errors import DapeError
-from .dataset import Dataset, Record, finite, make_annotation, read_lines
+from .dataset import Dataset, Record, class_name, finite, make_annotation, read_lines
 
 VOC_CLASSES = (
     "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow",
@@ -45,7 +45,7 @@ def read_voc_files(
                 raise ValueError(f"not a VOC file: it starts with <{root.tag}>, not <annotation>")
             objects, stated = root.findall("object"), root.findtext("filename", "").strip()
             for node in objects if classes is None else ():
-                labels.setdefault(_text(node, "name"), len(labels))
+                labels.setdefault(class_name(_text(node, "name")), len(labels))
             records.append(
                 {
                     "file_name": find(_image_name(image_id, stated), stated or image_id),
@@ -80,7 +80,7 @@ def _number(node: ElementTree.Element, tag: str) -> float:
 
 
 def _object(node: ElementTree.Element, labels: dict[str, int]) -> Record:
-    name = _text(node, "name")
+    name = class_name(_text(node, "name"))
     if name not in labels:
         raise ValueError(f"unknown class {name!r}")
     x0, y0, x1, y1 = (_number(node, f"bndbox/{tag}") for tag in ("xmin", "ymin", "xmax", "ymax"))

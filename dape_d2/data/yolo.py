@@ -34,7 +34,7 @@ def read_yolo(
     if not any(label for _, label in pairs):
         raise DapeError(f"{sources[0]}: no .txt label files, beside the images or in labels/.")
     unique = len({image.stem for image, _ in pairs}) == len(pairs)
-    records = []
+    records: list[Record] = []
     for image, label in pairs:
         height = width = 0
         with suppress(DapeError):  # it is reported with the data's other problems

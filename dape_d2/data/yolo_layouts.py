@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import DapeError
-from .dataset import Dataset, read_lines, read_yaml
+from .dataset import Dataset, class_name, read_lines, read_yaml
 from .locate import PART_WORDS, list_files, part_named, subfolders, tails
 from .yolo import is_image_list, read_yolo, twin
 
@@ -94,6 +94,7 @@ def _yaml_names(file: Path, content: Any) -> list[str]:
 
 
 def _distinct(file: Path, names: list[str]) -> list[str]:
+    names = [*map(class_name, names)]
     if not names or len(set(names)) < len(names):
         raise DapeError(f"{file} must name each class once, but has {names}.")
     return names
@@ -102,7 +103,7 @@ def _distinct(file: Path, names: list[str]) -> list[str]:
 def _resolve(file: Path, content: dict[str, Any], entry: str) -> Path | None:
     """`path` is often another machine's, and Roboflow writes ../train for ./train."""
     roots = (file.parent / tails(str(content.get("path", "")))[0], file.parent)
-    places = (root / tail for tail in tails(entry.rstrip("/\\")) for root in roots)
-    # Not a bare images/ for a missing test/images: that is some other part.
-    same = (place for place in places if part_named(entry) in (None, *map(part_named, place.parts)))
-    return next((p for p in same if p.exists() or twin(p, "images", "labels").exists()), None)
+    # A bare images/ cannot stand for a missing test/images: it holds some other part.
+    names = [t for t in tails(entry.rstrip("/\\")) if part_named(entry) in (None, part_named(t))]
+    places = (root / name for name in names for root in roots)
+    return next((p for p in places if p.exists() or twin(p, "images", "labels").exists()), None)

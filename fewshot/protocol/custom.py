@@ -27,8 +27,7 @@ def load_custom(path: Path) -> Benchmark:
         return read_data(data, images and root / images, part=None if whole else part)
 
     train, test = read("train"), read("test")
-    used = {a["category_id"] for record in train.records for a in record["annotations"]}
-    classes = tuple(name for label, name in enumerate(train.classes) if label in used)
+    classes = tuple(name for name, count in train.counts().items() if count)
     files = {os.path.realpath(record["file_name"]) for record in train.records}
     if shared := sorted(files & {os.path.realpath(record["file_name"]) for record in test.records}):
         raise DapeError(f"{path}: {len(shared)} test images, such as {shared[0]}, are trained on.")
