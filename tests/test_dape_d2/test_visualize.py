@@ -1,7 +1,9 @@
 import numpy as np
+import torch
+from detectron2.structures import Boxes, Instances
 
 from dape_d2.evaluation import Detections
-from dape_d2.visualize import draw_detections
+from dape_d2.visualize import draw_detections, draw_instances
 
 
 def test_a_box_shows_only_its_best_class(shapes, tmp_path):
@@ -12,3 +14,20 @@ def test_a_box_shows_only_its_best_class(shapes, tmp_path):
         return (tmp_path / "0000.jpg").read_bytes()
 
     assert picture([1, 4, 2], [0.4, 0.9, 0.5]) == picture([4], [0.9]) != picture([4], [0.1])
+
+
+def test_a_mask_tints_its_own_pixels_and_a_near_twin_box_is_not_drawn():
+    masks = torch.zeros(2, 100, 100, dtype=torch.bool)
+    masks[0, 40:60, 30:50] = masks[1, 65:80, 30:50] = True
+    instances = Instances(
+        (100, 100),
+        pred_boxes=Boxes(torch.tensor([[20, 30, 90, 90], [21, 29, 90, 91]])),
+        scores=torch.tensor([0.9, 0.8]),
+        pred_classes=torch.tensor([0, 1]),
+        pred_masks=masks,
+    )
+    image = np.zeros((100, 100, 3), np.uint8)
+    picture = np.asarray(draw_instances(image, instances, ["$é\n", "b"]))
+    assert np.array_equal(picture[35:85, 25:85].any(2), masks[0, 35:85, 25:85])
+    assert np.array_equal(picture, draw_instances(image, instances[:1], ["$é\n", "b"]))
+    assert not image.any()
