@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 from typer import Argument, BadParameter, Option
 
-from . import protocol_commands
+from . import data_commands, protocol_commands
 from .arguments import BenchmarkName, check_picture, parse_size
 from .console import command
 
@@ -19,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-data = typer.Typer(help="Get data sets.", no_args_is_help=True)
+data = typer.Typer(help="Get and check data sets.", no_args_is_help=True)
 app.add_typer(data, name="data")
 plot = typer.Typer(help="Draw figures.", no_args_is_help=True)
 app.add_typer(plot, name="plot")
@@ -29,6 +29,9 @@ Picture = Annotated[Path, Option(help="A new .png, .svg or .pdf file.", callback
 logger = logging.getLogger("fewshot")
 
 
+app.command()(data_commands.predict)
+app.command("eval")(data_commands.evaluate)
+data.command()(data_commands.check)
 app.command()(protocol_commands.fsod)
 app.command("shots")(protocol_commands.draw_shots)
 app.command()(protocol_commands.table)
