@@ -6,8 +6,8 @@ channels:
 dependencies:
   - python=3.12
   - detectron2=0.6
-  - pytorch>=2.6
+  - pytorch>=2.7
   - torchvision
   - pip
   - pip:
-      - -e .[bench,dev]
+      - -e .[bench,dev,export]

@@ -4,7 +4,7 @@ CONFIG_FOLDERS = find_namespace_packages("configs", exclude=["*__pycache__"])
 
 setup(
     name="dape",
-    version="0.3.0",
+    version="0.4.0",
     description="DAPE detectors and few-shot object detection on Detectron2",
     license="Apache-2.0",
     python_requires=">=3.11",
@@ -15,7 +15,7 @@ setup(
         *(f"dape_d2.configs.{folder}" for folder in CONFIG_FOLDERS),
     ],
     package_dir={"dape_tools": "tools", "dape_d2.configs": "configs"},
-    package_data={"": ["*.yaml", "*.csv"]},
+    package_data={"": ["*.yaml", "*.csv"], "fewshot.heads": ["*/*"]},
     install_requires=[
         "filelock",
         "fvcore",
@@ -33,7 +33,7 @@ setup(
         "submitit>=1.5",
         "tensorboard",
         "timm>=1.0.15",
-        "torch>=2.6",
+        "torch>=2.7",
         "torchvision",
         "typer",
     ],
@@ -41,6 +41,7 @@ setup(
         # PyPI has no official Detectron2; environment.yml takes it from conda-forge instead.
         "detectron2": ["detectron2 @ git+https://github.com/facebookresearch/detectron2.git"],
         "bench": ["transformers>=5"],
+        "export": ["onnxruntime", "onnxscript"],
         "dev": [
             "hypothesis",
             "mypy",

@@ -29,7 +29,7 @@ def add_dape_config(cfg: CfgNode) -> None:
     timm = cfg.MODEL.TIMM = CfgNode()
     timm.NAME = "resnet50.tv_in1k"
     timm.PRETRAINED = True
-    # A local weight file to use in place of the hub's.
+    # Weights to use in place of the hub's: a file, or a folder that holds model.safetensors.
     timm.FILE = ""
     # Stages of a hierarchical backbone, or blocks of a frozen ViT; negative counts from the end.
     timm.OUT_INDICES = [-3, -2, -1]

@@ -19,7 +19,7 @@ CHOICES = {
     "SOLVER.OPTIMIZER": ["adamw", "sgd"],
     "SOLVER.LR_SCHEDULER_NAME": ["WarmupMultiStepLR", "WarmupCosineLR"],
     "SOLVER.CLIP_GRADIENTS.CLIP_TYPE": ["full_model"],
-    "DATALOADER.SAMPLER_TRAIN": ["TrainingSampler"],
+    "DATALOADER.SAMPLER_TRAIN": ["TrainingSampler", "RepeatFactorTrainingSampler"],
 }
 POSITIVE = [
     *(f"MODEL.DAPE.{key}" for key in ("HIDDEN_DIM", "NUM_HEADS", "NUM_POINTS", "NUM_QUERIES")),

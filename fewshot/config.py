@@ -30,6 +30,15 @@ def add_fewshot_config(cfg: CfgNode) -> None:
     adapt.RECORD_PER_BOX = False
     # The adapted model's architecture, if it is not the base model's.
     adapt.META_ARCHITECTURE = ""
+    # The next four are for Meta-DAPE on class maps.
+    # The base model's classes keep their supports, and are not trained.
+    adapt.KEEP_KNOWN = False
+    # Classes that each image is asked for.
+    adapt.WAYS = 2
+    # What reaches this level in a class map may be an unlabelled object; 0 trusts the labels.
+    adapt.DOUBT_LEVEL = 0.15
+    # How far the feature statistics move from the base model's to those of the shots' images.
+    adapt.SPACE_SHARE = 0.0
     # For Sparse R-CNN and CoCo-RCNN.
     adapt.DEEP_SUPERVISION = True
 
@@ -44,6 +53,16 @@ def add_fewshot_config(cfg: CfgNode) -> None:
     meta.WAYS = 5
     # In training, a support is the mean of 1 to this many objects.
     meta.MAX_SHOTS = 1
+    # Set by the method while it trains on shots.
+    meta.ON_SHOTS = False
+    # The rest is for Meta-DAPE on class maps, which is asked for an image's likeliest classes.
+    meta.TEST_WAYS = 4
+    meta.STEM_DIM = 32
+    # Clusters of the training images' tokens, and how far they draw a single support to them.
+    meta.WORDS = 2048
+    meta.WORD_WEIGHT = 2.0
+    # In base training, the share of classes that must be found from their similarities alone.
+    meta.BLIND_SHARE = 0.3
 
     sparse = cfg.SPARSE_RCNN = CfgNode()
     sparse.NUM_PROPOSALS = 300

@@ -7,9 +7,11 @@ from dape_d2.errors import DapeError
 from dape_d2.validation import CHOICES, require_choice, require_multiple, require_positive
 
 from .methods.coco_rcnn.model import REGULARISERS
+from .methods.meta_dape import MetaDAPEOnMaps
 
 POSITIVE = [
     *("ADAPT.IMS_PER_BATCH", "ADAPT.BASE_LR", "LORA.RANK", "META.WAYS", "META.MAX_SHOTS"),
+    *("META.TEST_WAYS", "META.STEM_DIM", "META.WORDS", "ADAPT.WAYS"),
     *(f"SPARSE_RCNN.{key}" for key in ("NUM_PROPOSALS", "NUM_HEADS", "DYNAMIC_DIM", "RESOLUTION")),
     *("SPARSE_RCNN.ATTENTION_HEADS", "COCO_RCNN.TEMPERATURE", "COCO_RCNN.PROJECTION_DIM"),
 ]
@@ -24,5 +26,9 @@ def check_fewshot_config(cfg: CfgNode) -> None:
     require_choice(cfg, "ADAPT.META_ARCHITECTURE", ["", *(name for name, _ in META_ARCH_REGISTRY)])
     require_choice(cfg, "COCO_RCNN.REGULARISER", list(REGULARISERS))
     require_multiple(cfg, "SPARSE_RCNN.HIDDEN_DIM", 8, cfg.SPARSE_RCNN.ATTENTION_HEADS)
+    if architecture is MetaDAPEOnMaps and (
+        cfg.MODEL.BACKBONE.NAME != "FrozenViT" or cfg.MODEL.DAPE.NUM_LEVELS != 2
+    ):
+        raise DapeError("MetaDAPEOnMaps needs the backbone FrozenViT and MODEL.DAPE.NUM_LEVELS 2.")
     if cfg.COCO_RCNN.NEGATIVES < 0:
         raise DapeError(f"COCO_RCNN.NEGATIVES is {cfg.COCO_RCNN.NEGATIVES}, but counts encodings.")

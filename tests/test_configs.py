@@ -41,7 +41,8 @@ def test_every_config_trains_and_predicts(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["mask_lite.yaml", *(f"fewshot/{method}_tiny.yaml" for method in METHODS[2:])]
+    "name",
+    ["mask_lite.yaml", "adapt.yaml", *(f"fewshot/{method}_tiny.yaml" for method in METHODS[2:])],
 )
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("counts", [(0, 0), (40, 1)])

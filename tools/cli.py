@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 from typer import Argument, BadParameter, Option
 
-from . import data_commands, protocol_commands
+from . import adapt_commands, data_commands, protocol_commands
 from .arguments import BenchmarkName, check_picture, parse_size
 from .console import command
 
@@ -29,8 +29,10 @@ Picture = Annotated[Path, Option(help="A new .png, .svg or .pdf file.", callback
 logger = logging.getLogger("fewshot")
 
 
+app.command()(adapt_commands.adapt)
 app.command()(data_commands.predict)
 app.command("eval")(data_commands.evaluate)
+app.command()(adapt_commands.export)
 data.command()(data_commands.check)
 app.command()(protocol_commands.fsod)
 app.command("shots")(protocol_commands.draw_shots)

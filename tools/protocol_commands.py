@@ -38,9 +38,12 @@ def fsod(
         ),
     ] = None,
     method: Annotated[
-        str,
-        Option(help="One or more of finetune,lora,meta-dape,sparse-rcnn,coco-rcnn,tfa."),
-    ] = "finetune",
+        str | None,
+        Option(
+            help="One or more of meta-dape,finetune,lora,sparse-rcnn,coco-rcnn,tfa. "
+            "By default meta-dape, and finetune for demo."
+        ),
+    ] = None,
     preset: Annotated[
         str | None, Option(help="paper, lite (the default) or tiny (demo's).")
     ] = None,
@@ -50,6 +53,9 @@ def fsod(
     setting: Setting = "generalized",
     sampler: SamplerName = None,
     shots_from: ShotsFrom = None,
+    retrain: Annotated[
+        bool, Option("--retrain", help="Train the base model even if one comes with the package.")
+    ] = False,
     out: Annotated[Path | None, Option(help="By default, output/BENCHMARK.")] = None,
     num_gpus: Annotated[
         int,
@@ -89,11 +95,12 @@ def fsod(
             splits=splits,
             shots=shots,
             seeds=chosen_seeds,
-            methods=list(dict.fromkeys(method.split(","))),
+            methods=list(dict.fromkeys((method or loaded.method).split(","))),
             preset=preset or loaded.preset,
             setting=setting,
             sampler=sampler,
             shots_from=shots_from,
+            retrain=retrain,
             out=out,
             overrides=overrides,
             executor=executor,

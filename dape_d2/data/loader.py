@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from detectron2.config import CfgNode
+from detectron2.data.samplers import RepeatFactorTrainingSampler
 from detectron2.utils import comm
 from torch.utils.data import DataLoader
 
@@ -67,17 +68,29 @@ def _load(cfg: CfgNode, records: Sequence[Record], mapper: Mapper, **options: An
     return iter(DataLoader(mapped, num_workers=workers, collate_fn=list, **options))
 
 
+def annotated(records: Sequence[Record]) -> list[Record]:
+    return [r for r in records if any(not a.get("iscrowd") for a in r["annotations"])]
+
+
+def _repeat_rare(records: Sequence[Record], threshold: float) -> list[Record]:
+    """LVIS's repeat factors, rounded, so that every epoch is the same."""
+    factors = RepeatFactorTrainingSampler.repeat_factors_from_category_frequency(records, threshold)
+    return [record for record, factor in zip(records, factors) for _ in range(round(float(factor)))]
+
+
 def train_batches(
     cfg: CfgNode, records: Sequence[Record], seed: int, start: int = 0
 ) -> Iterator[list[Record]]:
     """This process's batches, from iteration `start` on."""
     if cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS:
-        records = [r for r in records if any(not a.get("iscrowd") for a in r["annotations"])]
+        records = annotated(records)
     if not records:
         raise DapeError("The training data has no annotated image.")
     mapper = Mapper.from_config(cfg, is_train=True)
     mapper.fill_cache(records[comm.get_rank() :: comm.get_world_size()])
     comm.synchronize()  # it waits longer than all_gather does
+    if cfg.DATALOADER.SAMPLER_TRAIN == "RepeatFactorTrainingSampler":
+        records = _repeat_rare(records, cfg.DATALOADER.REPEAT_THRESHOLD)
     by_aspect = cfg.DATALOADER.ASPECT_RATIO_GROUPING
     batches = TrainBatches(
         groups=[by_aspect and record["width"] > record["height"] for record in records],

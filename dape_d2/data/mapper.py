@@ -8,7 +8,6 @@ from functools import partial
 import numpy as np
 import torch
 from detectron2.config import CfgNode
-from detectron2.data import detection_utils
 from detectron2.data import transforms as T
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
@@ -18,16 +17,14 @@ from ..files import hash_values
 from ..progress import track
 from .dataset import Record, hash_image, xyxy
 from .feature_cache import FeatureCache, build_feature_cache
+from .images import load_image
 from .masks import transformed_masks
 
 
 def read_image(record: Record, image_format: str = "RGB") -> np.ndarray:
     """The record's (H, W, 3) uint8 pixels."""
     name = record["file_name"]
-    try:
-        image = detection_utils.read_image(name, image_format)
-    except OSError as error:
-        raise DapeError(f"{name}: cannot read the image: {error}") from error
+    image = load_image(name, image_format)
     if image.shape[:2] != (record["height"], record["width"]):
         raise DapeError(
             f"{name} is {image.shape[1]}x{image.shape[0]} pixels, "

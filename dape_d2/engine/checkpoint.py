@@ -9,7 +9,7 @@ from fvcore.common.checkpoint import Checkpointer
 from ..errors import DapeError
 from ..files import atomic_path, write_text
 from ..weights import load_weights, read_checkpoint
-from ..weights.folder import backbone_hash
+from ..weights.folder import backbone_hash, trained_on
 
 
 class AtomicCheckpointer(Checkpointer):
@@ -20,6 +20,7 @@ class AtomicCheckpointer(Checkpointer):
         content |= {
             "model": self.model.state_dict(),
             "classes": self.model.class_names,
+            "trained_on": trained_on(self.model),
             "backbone_hash": backbone_hash(self.model),
         }
         folder = Path(self.save_dir)

@@ -14,6 +14,7 @@ from timm.models.resnet import Bottleneck
 from torch import Tensor, nn
 
 from ..errors import DapeError
+from ..weights import weights_file
 from .folded_norm import fold_frozen_norms
 
 
@@ -29,9 +30,9 @@ def create_timm_model(
     `keys` are the settings that `name` and `file` came from, for errors to cite.
     """
     if file:
-        if not Path(file).is_file():
-            raise DapeError(f"{file}: no such file ({keys[1]}).")
-        kwargs["pretrained_cfg_overlay"] = {"file": file}
+        if not (path := weights_file(Path(file))).is_file():
+            raise DapeError(f"{path}: no such file ({keys[1]}).")
+        kwargs["pretrained_cfg_overlay"] = {"file": str(path)}
     try:
         return timm.create_model(name, pretrained=pretrained or bool(file), **kwargs)
     except Exception as error:  # timm passes on the errors of several hub and file libraries

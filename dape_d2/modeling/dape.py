@@ -110,13 +110,7 @@ class DAPE(Detector):
         """With `class_agnostic`, heads and denoising queries know a single class."""
         options, common = cfg.MODEL.DAPE, super().from_config(cfg)
         dim, num_queries, num_classes = options.HIDDEN_DIM, options.NUM_QUERIES, count_classes(cfg)
-        shape = LayerShape(
-            dim=dim,
-            ffn_dim=options.FFN_DIM,
-            num_heads=options.NUM_HEADS,
-            num_levels=options.NUM_LEVELS,
-            num_points=options.NUM_POINTS,
-        )
+        shape = layer_shape(options)
         channels = [spec.channels for spec in common["backbone"].output_shape().values()]
         if cfg.MODEL.MASK_ON:  # the finest of several maps serves the masks alone
             channels = channels[1:] or channels
@@ -139,7 +133,7 @@ class DAPE(Detector):
                 else LearnedQueries(dim, num_queries)
             ),
             "decoder": Decoder(
-                shape, options.DECODER_LAYERS, num_logits, _position_encoder(options)
+                shape, options.DECODER_LAYERS, num_logits, position_encoder(options)
             ),
             "denoiser": Denoiser(dim, num_labels, denoising) if denoising else None,
             "one_to_many": options.ONE_TO_MANY,
@@ -221,7 +215,17 @@ class DAPE(Detector):
         }
 
 
-def _position_encoder(options: CfgNode) -> nn.Module | None:
+def layer_shape(options: CfgNode) -> LayerShape:
+    return LayerShape(
+        dim=options.HIDDEN_DIM,
+        ffn_dim=options.FFN_DIM,
+        num_heads=options.NUM_HEADS,
+        num_levels=options.NUM_LEVELS,
+        num_points=options.NUM_POINTS,
+    )
+
+
+def position_encoder(options: CfgNode) -> nn.Module | None:
     builders: dict[str, Callable[[], nn.Module | None]] = {
         "lrpe": lambda: LowRankPositionEncoder(
             options.NUM_HEADS, options.LRPE_RANK, options.LRPE_FROZEN_TERM

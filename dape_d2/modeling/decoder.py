@@ -23,8 +23,13 @@ from .layers import (
 from .position_encoder import AttentionBias, frozen_term
 from .pyramid import Pyramid
 
-# Updates the (B, N, C) queries after the self-attention of the layer with the given index.
-Context = Callable[[int, Tensor], Tensor]
+# Updates the (B, N, C) queries at their (B, N, 4) boxes, after the given layer's self-attention.
+Context = Callable[[int, Tensor, Tensor], Tensor]
+
+
+def _in_logit_space(boxes: Tensor, deltas: Tensor) -> Tensor:
+    """Equation 22."""
+    return (deltas + inverse_sigmoid(boxes)).sigmoid()
 
 
 def _biased_attention(
@@ -89,8 +94,11 @@ class Decoder(nn.Module):
         num_layers: int,
         num_classes: int,
         position_encoder: nn.Module | None = None,
+        refine: Callable[[Tensor, Tensor], Tensor] = _in_logit_space,
     ) -> None:
+        """`refine` applies a box head's output to boxes."""
         super().__init__()
+        self.refine = refine
         dim = shape.dim
         self.layers = nn.ModuleList(DecoderLayer(shape, num_classes) for _ in range(num_layers))
         self.position_mlp = MLP(2 * dim, dim, dim)
@@ -129,7 +137,7 @@ class Decoder(nn.Module):
                     bias = self.position_encoder(stages[-2].detach(), stages[-1].detach())
             queries = layer.self_attention(queries, position, bias, groups)
             if context:
-                queries = context(index, queries)
+                queries = context(index, queries, boxes.detach())
             queries = layer.cross(queries, position, references, memory, pyramid)
 
             # Equations 21 and 22. `boxes` keeps its gradient here, so that a layer's loss also
@@ -137,9 +145,9 @@ class Decoder(nn.Module):
             normed = self.norm(queries)
             features.append(normed)
             logits.append(layer.class_head(normed))
-            stages.append((layer.box_head(normed) + inverse_sigmoid(boxes)).sigmoid())
+            stages.append(self.refine(boxes, layer.box_head(normed)))
             if index + 1 < len(self.layers):
-                boxes = (layer.box_head(queries) + inverse_sigmoid(boxes.detach())).sigmoid()
+                boxes = self.refine(boxes.detach(), layer.box_head(queries))
         return Predictions(
             torch.stack(logits), torch.stack(stages[1:]), features=torch.stack(features)
         )

@@ -53,6 +53,7 @@ class Detector(nn.Module, metaclass=_LoadsFolder):
     Attributes:
         config_sections: top-level config nodes, beyond DAPE's, that a saved model must keep.
         optional_parts: training may start from weights that lack, or add, keys holding these.
+        trained_on: every class that it, or any model that it began from, was trained on.
         learns_without_steps: whether `before_training` alone makes new classes usable.
     """
 
@@ -80,6 +81,7 @@ class Detector(nn.Module, metaclass=_LoadsFolder):
         super().__init__()
         self.backbone = backbone
         self.class_names = tuple(class_names)
+        self.trained_on = set(class_names)
         self.precision = precision
         self.folder = folder
         self.register_buffer("pixel_mean", torch.tensor(pixel_mean).view(-1, 1, 1), False)

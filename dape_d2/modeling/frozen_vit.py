@@ -19,9 +19,27 @@ from ..precision import DTYPES, autocast, resolve_precision
 from .backbones import create_timm_model
 from .layers import attention
 
+# Part of the fingerprint. Raise it whenever the same settings come to give other features.
+REVISION = 2
+QUERIES_PER_BLOCK = 1024
+
+
+def _blockwise_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """On (batch, heads, tokens, channels) tensors, in blocks that stay in the processor's cache.
+
+    In bf16 on a CPU, this takes less than half the time of the fused kernel.
+    """
+    scaled = query * query.shape[-1] ** -0.5
+    blocks = [
+        (block @ keys).softmax(-1) @ values
+        for queries, keys, values in zip(*(x.flatten(0, 1) for x in (scaled, key.mT, value)))
+        for block in queries.split(QUERIES_PER_BLOCK)
+    ]
+    return torch.cat(blocks).view(query.shape)
+
 
 class _SelfAttention(nn.Module):
-    """A timm attention layer's weights on `layers.attention`, which avoids a slow CPU kernel."""
+    """A timm attention layer's weights on the fastest kernel."""
 
     def __init__(self, source: Any) -> None:
         super().__init__()
@@ -32,7 +50,8 @@ class _SelfAttention(nn.Module):
         query, key, value = (
             layer.qkv(x).unflatten(2, (3, layer.num_heads, -1)).permute(2, 0, 3, 1, 4)
         )
-        x = attention(layer.q_norm(query), layer.k_norm(key), value)
+        attend = _blockwise_attention if x.is_cpu and value.dtype == torch.bfloat16 else attention
+        x = attend(layer.q_norm(query), layer.k_norm(key), value)
         return layer.proj(x.transpose(1, 2).flatten(2))
 
 
@@ -83,11 +102,15 @@ class FrozenViT(Backbone):
         self._trunk = (trunk,)
         self.patch_size = trunk.patch_embed.patch_size[0]
         self.fingerprint = hash_values(
-            options.NAME, kwargs, self.weights_hash, self.blocks, self.precision, device
+            REVISION, options.NAME, kwargs, self.weights_hash, self.blocks, self.precision, device
         )
         self._out_features = ["tokens"]
         self._out_feature_channels = {"tokens": trunk.embed_dim * len(self.blocks)}
         self._out_feature_strides = {"tokens": self.patch_size}
+
+    @property
+    def trunk(self) -> Any:
+        return self._trunk[0]
 
     @torch.no_grad()
     def forward(self, images: Tensor) -> dict[str, Tensor]:
@@ -95,13 +118,13 @@ class FrozenViT(Backbone):
 
         Images are stretched to a whole number of patches, so the map covers them exactly.
         """
-        (trunk,) = self._trunk
+        trunk, patch = self.trunk, self.patch_size
         images = images.to(trunk.pos_embed) / 255
         mean, std = (images.new_tensor(trunk.pretrained_cfg[key]) for key in ("mean", "std"))
         images = (images - mean[:, None, None]) / std[:, None, None]
-        size = [
-            max(1, round(side / self.patch_size)) * self.patch_size for side in images.shape[2:]
-        ]
+        # `round(side / patch)`, in whole numbers, which may be symbolic in an export.
+        counts = [(2 * n + patch - 1 + n // patch % 2) // (2 * patch) for n in images.shape[2:]]
+        size = [patch * torch.sym_max(1, count) for count in counts]
         images = F.interpolate(images, size, mode="bilinear")
         with autocast(self.precision, images.device):
             maps = trunk.forward_intermediates(

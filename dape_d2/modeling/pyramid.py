@@ -61,6 +61,22 @@ class Pyramid:
             pixel_sizes=1 / level_sizes.to(like),
         )
 
+    @classmethod
+    def unpadded(cls, shapes: Sequence[tuple[int, int]], like: Tensor) -> "Pyramid":
+        """For any number of images that fill their levels. In an export, sizes are symbolic."""
+        axes = [[(torch.arange(n).to(like) + 0.5) / n for n in shape[::-1]] for shape in shapes]
+        centres = [torch.stack(torch.meshgrid(x, y, indexing="xy"), -1) for x, y in axes]
+        centres = [points.flatten(0, 1) for points in centres]
+        levels = [torch.full_like(x[:, 0], i, dtype=torch.int64) for i, x in enumerate(centres)]
+        return cls(
+            shapes=list(shapes),
+            levels=torch.cat(levels),
+            centres=torch.cat(centres)[None],
+            padding=None,
+            valid_ratios=like.new_ones(1, len(shapes), 2),
+            pixel_sizes=torch.stack([2 * points[0] for points in centres]),
+        )
+
     def to_levels(self, coordinates: Tensor) -> Tensor:
         """(B, N, 2 or 4) normalised points or boxes -> (B, N, L, 2 or 4) on the padded levels."""
         ratios = self.valid_ratios.repeat(1, 1, coordinates.shape[-1] // 2)

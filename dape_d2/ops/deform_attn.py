@@ -37,7 +37,8 @@ def deform_attn(
     """
     exact = torch.promote_types(value.dtype, torch.float32)
     locations, weights = locations.to(exact), weights.to(exact)
-    if value.device.type not in KERNELS or (value.is_cuda and value.dtype == torch.float64):
+    has_kernel = value.device.type in KERNELS and not (value.is_cuda and exact == torch.float64)
+    if not has_kernel or torch.compiler.is_exporting():
         with autocast("fp32", value.device):
             return deform_attn_reference(widen(value), shapes, locations, weights)
     return _fused(value, [side for shape in shapes for side in shape], locations, weights)

@@ -21,6 +21,10 @@ def backbone_hash(model: Any) -> str | None:
     return getattr(model.backbone, "weights_hash", None)
 
 
+def trained_on(model: Any) -> list[str]:
+    return sorted(model.trained_on)
+
+
 def weights_file(path: Path) -> Path:
     """The file that holds the tensors of a model folder or checkpoint."""
     return path / WEIGHTS if path.is_dir() else path
@@ -44,6 +48,7 @@ def save_model(model: Any, cfg: CfgNode, folder: Path) -> None:
     manifest = {
         "format_version": FORMAT_VERSION,
         "classes": model.class_names,
+        "trained_on": trained_on(model),
         "backbone_hash": backbone_hash(model),
     }
     write_json(folder / MANIFEST, manifest)

@@ -24,6 +24,8 @@ class Weights(NamedTuple):
     tensors: dict[str, Tensor]
     classes: Sequence[str] = ()
     backbone_hash: str | None = None
+    # Classes that it has since dropped may be among these.
+    trained_on: Sequence[str] = ()
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
@@ -45,7 +47,7 @@ def read_weights(path: Path) -> Weights:
             tensors = load_file(path / WEIGHTS)
         except (OSError, SafetensorError) as error:
             raise DapeError(f"{path / WEIGHTS}: {error}") from error
-        return Weights(tensors, manifest["classes"], manifest["backbone_hash"])
+        return _described(tensors, manifest)
     content = read_checkpoint(path)
     tensors = content.get("model", content) if isinstance(content, dict) else None
     if not isinstance(tensors, dict):
@@ -54,7 +56,12 @@ def read_weights(path: Path) -> Weights:
     for foreign in [] if "classes" in content else FOREIGN_FORMATS:
         if foreign.recognises(tensors):
             return Weights(foreign.convert(tensors), foreign.class_names(tensors))
-    return Weights(tensors, content.get("classes", ()), content.get("backbone_hash"))
+    return _described(tensors, content)
+
+
+def _described(tensors: dict[str, Tensor], facts: dict[str, Any]) -> Weights:
+    classes, earlier = facts.get("classes", ()), facts.get("trained_on", ())
+    return Weights(tensors, classes, facts.get("backbone_hash"), earlier)
 
 
 def load_weights(model: Any, path: Path, for_training: bool = False) -> None:
@@ -66,6 +73,7 @@ def load_weights(model: Any, path: Path, for_training: bool = False) -> None:
     weights = read_weights(path)
     if weights.backbone_hash not in (None, backbone_hash(model)):
         raise DapeError(f"{path} was trained on a frozen backbone with other weights.")
+    model.trained_on |= {*weights.classes, *weights.trained_on}
     own, tensors = model.state_dict(), dict(weights.tensors)
 
     if weights.classes and model.class_names:

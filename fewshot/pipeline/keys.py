@@ -1,6 +1,8 @@
 """Which parts of a config each kind of stage depends on."""
 
 import copy
+import functools
+import operator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,7 +24,10 @@ NO_EFFECT = (
 )
 # Base training reads these only where its architecture does.
 METHOD_SECTIONS = ("ADAPT", "LORA", "META", "SPARSE_RCNN", "COCO_RCNN", "TFA")
-TESTING = ("TEST", "INPUT.MIN_SIZE_TEST", "INPUT.MAX_SIZE_TEST", "COCO_RCNN.ASSIGNMENT_SEED")
+TESTING = (
+    *("TEST", "INPUT.MIN_SIZE_TEST", "INPUT.MAX_SIZE_TEST"),
+    *("META.TEST_WAYS", "COCO_RCNN.ASSIGNMENT_SEED"),
+)
 
 
 class ConfigKeys(NamedTuple):
@@ -57,9 +62,15 @@ def config_keys(cfg: CfgNode) -> ConfigKeys:
     )
 
 
+def same_base_recipe(cfg: CfgNode, other: CfgNode) -> bool:
+    """Whether two configs of Meta-DAPE train the same base model, on whatever machine."""
+    ignored = (*NO_EFFECT, *TESTING, "ADAPT", "MODEL.DEVICE", "MODEL.PRECISION", "MODEL.TIMM.FILE")
+    return _without(cfg, ignored) == _without(other, ignored)
+
+
 def _without(settings: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
     settings = copy.deepcopy(settings)
     for key in keys:
-        section, _, name = key.rpartition(".")
-        del (settings[section] if section else settings)[name]
+        *sections, name = key.split(".")
+        del functools.reduce(operator.getitem, sections, settings)[name]
     return settings

@@ -1,6 +1,7 @@
 """The work of each kind of stage. The last argument is always the stage's folder."""
 
 import logging
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,10 +15,10 @@ from dape_d2.data.dataset import Dataset
 from dape_d2.engine.inference import evaluate
 from dape_d2.engine.trainer import MODEL_FOLDER
 from dape_d2.evaluation import Metric
-from dape_d2.files import hash_file, write_json
+from dape_d2.files import atomic_path, hash_file, write_json
 from dape_d2.visualize import draw_detections
 from dape_d2.weights import read_manifest
-from dape_d2.weights.folder import WEIGHTS
+from dape_d2.weights.folder import CONFIG, MANIFEST, WEIGHTS
 
 from ..methods import Method
 from ..methods.method import adapted_architecture
@@ -46,6 +47,13 @@ def train_base(
 ) -> None:
     """Images with novel objects stay in; only those boxes go."""
     method.train_base(_writing_to(cfg, folder), train.select(classes))
+
+
+def copy_base(head: Path, folder: Path) -> None:
+    # Contents alone: an installed package may be read-only.
+    for name in (WEIGHTS, CONFIG, MANIFEST):
+        with atomic_path(folder / MODEL_FOLDER / name) as temporary:
+            shutil.copyfile(head / name, temporary)
 
 
 def store_shots(content: dict[str, Any], folder: Path) -> None:

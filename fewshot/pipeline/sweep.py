@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 from detectron2.config import CfgNode
 
 from dape_d2.errors import DapeError
-from dape_d2.files import hash_values
-from dape_d2.weights import read_weights
+from dape_d2.files import hash_file, hash_values
+from dape_d2.weights import weights_file
 
 from ..config import method_config
+from ..heads import RECIPE, shipped_head
 from ..methods import load_method
 from ..protocol.benchmark import Benchmark
 from ..protocol.samplers import build_sampler
@@ -21,7 +22,8 @@ from ..protocol.shots import Request, Sampler
 from ..report.record import FAILURE_FILE, RECORD_FILE, Conditions, Failure, Outcome, Result
 from . import steps
 from .jobs import Executor, Job
-from .keys import config_keys
+from .keys import config_keys, same_base_recipe
+from .leaks import refuse_leaked_classes
 from .local import Local
 from .stage import Stage
 
@@ -40,6 +42,7 @@ class Sweep:
         seeds: by default, the sampler's.
         setting: "generalized" adapts to and tests all classes; "novel", the novel ones alone.
         sampler, shots_from: where shots come from, if not from the exact sampler.
+        retrain: train the base model even where the package has it.
         overrides: alternating config keys and values.
     """
 
@@ -53,6 +56,7 @@ class Sweep:
     setting: str = "generalized"
     sampler: str | None = None
     shots_from: Path | None = None
+    retrain: bool = False
     overrides: Sequence[str] = ()
     executor: Executor = field(default_factory=Local)
 
@@ -117,19 +121,34 @@ class Sweep:
         _refuse_foreign_images(sampler, [file for files in drawn.values() for file in files])
         return drawn
 
+    def _shipped_head(self, method: str, cfg: CfgNode, split: int) -> Path | None:
+        """The packaged base model, unless an override asks for another one."""
+        benchmark = self.benchmark
+        if benchmark.family and (method, self.preset) == RECIPE and not self.retrain:
+            head = shipped_head(benchmark.name, split)
+            return head if same_base_recipe(cfg, method_config(*RECIPE)) else None
+        return None
+
     def _plan(
         self, name: str, cfg: CfgNode, split: int, shot_files: Sequence[dict[str, Any]]
     ) -> Iterator[Run]:
         benchmark, method, keys = self.benchmark, load_method(name), config_keys(cfg)
         classes, folder = benchmark.split(split), self.out / f"split{split}"
 
-        _refuse_leaked_classes(cfg, classes.novel, len(self.splits))
+        head = self._shipped_head(name, cfg, split)
+        for source in filter(None, (cfg.MODEL.WEIGHTS, cfg.MODEL.FOLDER, head)):
+            refuse_leaked_classes(Path(source), classes.novel, len(self.splits))
         training_stage = partial(Stage, product=steps.MODEL_FILE, scratch=steps.CHECKPOINTS)
-        data_key = benchmark.train.fingerprint
+        if head:
+            origin, produce = hash_file(weights_file(head)), partial(steps.copy_base, head)
+            keys = keys._replace(testing=hash_values(keys.testing, origin))
+        else:
+            origin = benchmark.train.fingerprint
+            produce = partial(steps.train_base, method, cfg, benchmark.train, classes.base)
         base = training_stage(
             name=folder / f"base_{self.preset}",
-            key=hash_values(keys.base, method.train_base.__qualname__, data_key, classes.base),
-            produce=partial(steps.train_base, method, cfg, benchmark.train, classes.base),
+            key=hash_values(keys.base, method.train_base.__qualname__, origin, classes.base),
+            produce=produce,
         )
         for content in shot_files:
             count, seed, sampler = (content["info"][key] for key in ("shots", "seed", "sampler"))
@@ -188,15 +207,3 @@ def _refuse_foreign_images(sampler: Sampler, shot_files: Sequence[dict[str, Any]
                     f"The shots {sampler.name} hold {image['file_name']}, which is not a training "
                     f"image of {benchmark.name}."
                 )
-
-
-def _refuse_leaked_classes(cfg: CfgNode, novel: Sequence[str], num_splits: int) -> None:
-    for source in filter(None, (cfg.MODEL.WEIGHTS, cfg.MODEL.FOLDER)):
-        known = read_weights(Path(source)).classes
-        if not known and num_splits > 1:
-            raise DapeError(
-                f"{source} does not name its classes, and one split's base classes are another's "
-                "novel ones. Run only the split that it was trained for."
-            )
-        if seen := [name for name in known if name in novel]:
-            raise DapeError(f"{source} was trained on the novel classes {seen}.")

@@ -41,7 +41,7 @@ class Benchmark:
         family: "voc" or "coco" if the published protocol of that name applies.
         image_folder: one that holds all training images and no others, if there is one.
         advice: how to get missing data.
-        preset, num_seeds: what a sweep uses unless told otherwise.
+        method, preset, num_seeds: what a sweep uses unless told otherwise.
     """
 
     name: str
@@ -53,6 +53,7 @@ class Benchmark:
     family: str = ""
     image_folder: Path | None = None
     advice: str = ""
+    method: str = "meta-dape"
     preset: str = "lite"
     num_seeds: int = 10
 

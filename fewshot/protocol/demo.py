@@ -38,6 +38,7 @@ def load_demo() -> Benchmark:
         test_part=Part(partial(read_coco, root / "test.json", root)),
         splits={1: hold_out(CLASSES, NOVEL)},
         metric=voc07_average_precision,
+        method="finetune",
         preset="tiny",
         num_seeds=3,
     )

@@ -22,6 +22,7 @@ SMALL_VIT = [
     *("INPUT.MIN_SIZE_TRAIN", "[96]", "INPUT.MIN_SIZE_TEST", "96"),
     *("MODEL.DAPE.HIDDEN_DIM", "32", "MODEL.DAPE.NUM_HEADS", "1", "MODEL.DAPE.NUM_QUERIES", "10"),
 ]
+SMALL_MAPS = [*SMALL_VIT, "META.WORDS", "16", "META.STEM_DIM", "8"]
 
 
 def config(*overrides, name="tiny.yaml", classes=("a", "b", "c")):

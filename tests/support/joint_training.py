@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import torch
-from builders import SMALL_VIT, config, randomise
+from builders import SMALL_MAPS, SMALL_VIT, config, randomise
 from detectron2.utils import comm
 
 from dape_d2.engine.inference import evaluate
@@ -24,6 +24,7 @@ CASES = {
     "mask-dape": ("lite.yaml", *SMALL_VIT, *VARIED, *MASKS, "MODEL.MASK_DAPE.DIM", 16),
     "box masks": ("mask_lite.yaml", *SMALL_VIT, *VARIED),
     "meta-dape": ("fewshot/meta-dape_tiny.yaml", *VARIED),
+    "class maps": ("fewshot/meta-dape_lite.yaml", *SMALL_MAPS, *VARIED),
     "iou-supct": ("fewshot/coco-rcnn_tiny.yaml", *COCO_RCNN, "iou-supct"),
     "contrastive": ("fewshot/coco-rcnn_tiny.yaml", *COCO_RCNN, "contrastive"),
     "tfa": ("fewshot/tfa_tiny.yaml", *VARIED),
@@ -52,6 +53,9 @@ def train_and_detect(dataset, folder: Path):
         test = type(dataset)(dataset.classes, dataset.records[:3])
         found = evaluate(trainer.cfg, trainer.model, test, coco_average_precision).detections()
         after = trainer.model.state_dict()
-        outcomes[case] = ({k: after[k] - v for k, v in before.items()}, tuple(found))
+        outcomes[case] = (
+            {k: after[k].double() - v.double() for k, v in before.items()},
+            tuple(found),
+        )
     if comm.is_main_process():
         torch.save(outcomes, folder / "outcomes.pth")

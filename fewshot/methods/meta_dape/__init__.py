@@ -1,6 +1,7 @@
 """Meta-DAPE: episodic training, and classes given by prototypes."""
 
-from ..finetune import METHOD
+from .maps import MetaDAPEOnMaps
+from .method import METHOD
 from .model import MetaDAPE
 
-__all__ = ["METHOD", "MetaDAPE"]
+__all__ = ["METHOD", "MetaDAPE", "MetaDAPEOnMaps"]

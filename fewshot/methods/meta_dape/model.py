@@ -118,7 +118,8 @@ class MetaDAPE(DAPE):
             class_map = self.similarity(tokens, supports) + probe
             classify = partial(add_pooled_logits, class_map=class_map, pyramid=encoded.pyramid)
         return encoded._replace(
-            classify=classify, context=lambda layer, x: self.support_attention[layer](x, supports)
+            classify=classify,
+            context=lambda layer, x, _: self.support_attention[layer](x, supports),
         )
 
     def _with_classifier(self, encoded: Encoded, finest: Tensor) -> Encoded:

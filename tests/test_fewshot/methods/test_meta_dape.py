@@ -23,8 +23,10 @@ PRESETS = pytest.mark.parametrize("preset", ["tiny", "lite"])
 
 
 def meta_config(preset, classes=CLASSES):
-    overrides = ["META.WAYS", 3, *(SMALL_VIT if preset == "lite" else [])]
-    return config(*overrides, name=f"fewshot/meta-dape_{preset}.yaml", classes=classes)
+    overrides = ["MODEL.META_ARCHITECTURE", "MetaDAPE", "META.WAYS", 3]
+    if preset == "lite":  # with the pooled classifier
+        return config(*overrides, *SMALL_VIT, name="fewshot/finetune_lite.yaml", classes=classes)
+    return config(*overrides, name="fewshot/meta-dape_tiny.yaml", classes=classes)
 
 
 def meta_model(preset):

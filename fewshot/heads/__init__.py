@@ -1,0 +1,13 @@
+"""The trained base models that come with the package. Each folder has a card, `README.md`."""
+
+from pathlib import Path
+
+FOLDER = Path(__file__).parent
+GENERAL_HEAD = FOLDER / "general"
+# The method and preset that they are base models of.
+RECIPE = ("meta-dape", "lite")
+
+
+def shipped_head(benchmark: str, split: int) -> Path | None:
+    folder = FOLDER / f"{benchmark}_split{split}"
+    return folder if folder.is_dir() else None

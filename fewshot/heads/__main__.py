@@ -1,0 +1,24 @@
+"""`python -m fewshot.heads MODEL NAME`: store a trained model folder as a head, in float16."""
+
+import shutil
+from pathlib import Path
+
+import typer
+from safetensors.torch import save_file
+
+from dape_d2.weights import read_weights
+from dape_d2.weights.folder import CONFIG, MANIFEST, WEIGHTS
+
+from . import FOLDER
+
+
+def store(model: Path, name: str) -> None:
+    tensors = read_weights(model).tensors
+    (head := FOLDER / name).mkdir(exist_ok=True)
+    halved = {key: x.half() if x.is_floating_point() else x for key, x in tensors.items()}
+    save_file(halved, head / WEIGHTS)
+    for file in (CONFIG, MANIFEST):
+        shutil.copyfile(model / file, head / file)
+
+
+typer.run(store)

@@ -1,0 +1,124 @@
+"""From labelled images to a detector."""
+
+import logging
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from detectron2.config import CfgNode
+
+from dape_d2.config import with_classes
+from dape_d2.data.dataset import Dataset
+from dape_d2.data.formats import read_data
+from dape_d2.data.loader import annotated
+from dape_d2.engine.predictor import Predictor
+from dape_d2.engine.trainer import MODEL_FOLDER
+from dape_d2.errors import DapeError
+from dape_d2.evaluation import coco_average_precision
+
+from ..config import load_config, load_model_config, method_config
+from ..heads import GENERAL_HEAD
+from ..methods.meta_dape import METHOD, MetaDAPEOnMaps
+from ..protocol.benchmark import Benchmark, Part
+from ..protocol.shots import ExactSampler, Request
+from .settings import cut_into_tiles, settings_for
+
+logger = logging.getLogger(__name__)
+
+
+def load(path: str | Path, overrides: Sequence[str] = ()) -> Predictor:
+    """A saved model. `overrides` are alternating config keys and values."""
+    return Predictor(load_model_config(path, overrides))
+
+
+def adapt(
+    data: str | Path,
+    shots: int | None = None,
+    *,
+    seed: int = 0,
+    images: str | Path | None = None,
+    part: str = "train",
+    base: str | Path | None = None,
+    overrides: Sequence[str] = (),
+) -> Predictor:
+    """Learn the classes of COCO, VOC or YOLO annotations.
+
+    Args:
+        shots: learn from this many boxes a class, drawn by `seed`, and not from all.
+        images: their folder, if that is not in a usual place.
+        part: which to read, if the data is divided into train, val and test.
+        base: a model to add the new classes to. What it knows stays as it is.
+        overrides: alternating config keys and values.
+    """
+    known = load_model_config(base, overrides) if base else None
+    if known and MetaDAPEOnMaps.__name__ != known.MODEL.META_ARCHITECTURE:
+        raise DapeError(f"{base} cannot take on classes: it is not a model that adapt made.")
+    dataset = read_data(Path(data), Path(images) if images else None, part=part)
+    dataset = _learnable(dataset, data, known.MODEL.CLASS_NAMES if known else ())
+    if shots is not None:
+        dataset = _draw_shots(dataset, shots, seed)
+    logger.info("Learning %s", ", ".join(f"{n} ({k} boxes)" for n, k in dataset.counts().items()))
+    classes, ids = _joint_classes(dataset, known)
+    if known:
+        cfg = known
+        cfg.ADAPT = method_config("meta-dape", "lite").ADAPT
+        cfg.merge_from_list(list(overrides))
+    else:
+        cfg = load_config("adapt.yaml", [*settings_for(dataset), *overrides])
+    start = Path(base or cfg.MODEL.WEIGHTS or GENERAL_HEAD)
+    cfg.SEED, cfg.MODEL.FOLDER, cfg.MODEL.CLASS_IDS = seed, "", ids
+    with tempfile.TemporaryDirectory(prefix="dape-") as work:
+        cfg.OUTPUT_DIR = work
+        dataset = cut_into_tiles(dataset, cfg.TEST.TILE_SIZE, Path(work, "tiles"))
+        METHOD.adapt(cfg, start, dataset.including(classes).select(classes))
+        model = load(Path(work, MODEL_FOLDER), ["MODEL.DEVICE", cfg.MODEL.DEVICE])
+    model.cfg = with_classes(model.cfg, classes)
+    model.cfg.MODEL.FOLDER = ""
+    return model
+
+
+def _learnable(dataset: Dataset, data: str | Path, known: Sequence[str]) -> Dataset:
+    """The images and boxes of the new classes that have a usable box."""
+    candidates = _sampler(dataset).candidates
+    usable = [name for name in dataset.classes if name in candidates]
+    if not usable:
+        raise DapeError(f"{data} has no usable box. `dape data check` tells why.")
+    if not (new := [name for name in usable if name not in known]):
+        raise DapeError(f"{data} has no class that the base model lacks: {', '.join(usable)}.")
+    if kept := [name for name in usable if name in known]:
+        logger.info("The base model keeps what it knows of %s", ", ".join(kept))
+    dataset = dataset.select(new)
+    return Dataset(dataset.classes, annotated(dataset.records), dataset.class_ids)
+
+
+def _sampler(dataset: Dataset) -> ExactSampler:
+    part = Part(lambda: dataset)
+    return ExactSampler(
+        Benchmark(
+            name="own",
+            root=Path(),
+            train_part=part,
+            test_part=part,
+            splits={},
+            metric=coco_average_precision,
+        )
+    )
+
+
+def _draw_shots(dataset: Dataset, shots: int, seed: int) -> Dataset:
+    if shots < 1:
+        raise DapeError(f"Cannot learn from {shots} shots.")
+    chosen = _sampler(dataset).choose(Request(1, dataset.classes, shots, seed))
+    return Dataset(dataset.classes, chosen.records, dataset.class_ids)
+
+
+def _joint_classes(dataset: Dataset, known: CfgNode | None) -> tuple[list[str], list[int | str]]:
+    """The base model's classes and ids, then the new ones, with their own ids unless taken."""
+    if known is None:
+        return list(dataset.classes), list(dataset.class_ids or ())
+    names = [*known.MODEL.CLASS_NAMES, *dataset.classes]
+    old = known.MODEL.CLASS_IDS or list(range(1, len(known.MODEL.CLASS_NAMES) + 1))
+    if dataset.class_ids and not {*old} & {*dataset.class_ids}:
+        return names, [*old, *dataset.class_ids]
+    numbered = Dataset(tuple(known.MODEL.CLASS_NAMES), [], tuple(old)).including(dataset.classes)
+    return names, list(numbered.class_ids or ())

@@ -1,0 +1,158 @@
+import numpy as np
+import pytest
+import torch
+from builders import SMALL_MAPS, config, image_input, random_boxes, random_model
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional as F
+from torch.testing import assert_close
+from torchvision.ops import box_iou, nms
+
+from dape_d2.data.dataset import Dataset
+from dape_d2.structures import Predictions, Targets, cxcywh_to_xyxy
+from dape_d2.weights import load_weights, save_model
+from fewshot.methods.meta_dape.maps.bank import (
+    BANK_SIZE,
+    ExemplarBank,
+    bank_records,
+    pool_supports,
+)
+from fewshot.methods.meta_dape.maps.encoder import survivors
+from fewshot.methods.meta_dape.maps.episodes import mirror_and_pad, targets_of_pairs
+from fewshot.methods.meta_dape.maps.losses import Doubt, query_losses, vote_losses
+from fewshot.methods.meta_dape.maps.space import WHITENING, FeatureSpace
+from fewshot.methods.meta_dape.maps.windows import crop_axis, inside
+
+GRID = (8, 8)
+LEFT, RIGHT = [0.25, 0.5, 0.25, 0.5], [0.75, 0.5, 0.25, 0.5]
+
+
+def one_object(box):
+    return Targets(torch.tensor([[0]]), torch.tensor([[box]]), torch.tensor([[True]]))
+
+
+@given(seed=st.integers(0, 999), count=st.integers(1, 12))
+def test_fixed_shape_nms_equals_torchvisions(seed, count):
+    torch.manual_seed(seed)
+    boxes = cxcywh_to_xyxy(random_boxes(count))
+    kept = survivors(box_iou(boxes, boxes), 0.3, rounds=count).nonzero()[:, 0]
+    assert kept.tolist() == nms(boxes, -torch.arange(count).double(), 0.3).tolist()
+
+
+def test_a_crop_reads_the_map_at_its_cells_and_zero_beyond_the_image():
+    ramp = (torch.arange(100) + 0.5) / 100
+    weights, visible = crop_axis(torch.tensor([0.8, 0.5, 0.25, 0.1]), 0, 100, cells=10)
+    assert_close(visible, torch.tensor([1.0] * 9 + [0.0]), atol=1e-5, rtol=0)
+    assert_close((weights @ ramp)[:8], 0.575 + 0.05 * torch.arange(8))
+    assert (weights @ ramp)[9].abs() < 1e-5
+
+
+def test_a_box_smaller_than_a_token_still_holds_one():
+    assert inside(torch.tensor([0.26, 0.26, 0.01, 0.01]), GRID).sum() >= 1
+
+
+def test_whitening_inverts_the_tokens_second_moment():
+    # One token an image, repeated, so that every sample is known.
+    tokens = torch.randn(200, 6) * torch.tensor([5, 1, 1, 1, 1, 0.2]) + 2
+    space = FeatureSpace(6, num_words=4, word_weight=0)
+    space.fit(lambda: (token.expand(3, 6) for token in tokens))
+    plain = F.layer_norm(tokens.double(), (6,)).numpy()
+    centred = plain - plain.mean(0)
+    units = centred / np.linalg.norm(centred, axis=1, keepdims=True)
+    expected = np.linalg.inv(WHITENING * 6 * units.T @ units / 200 + np.eye(6))
+    assert np.allclose(space.whitener @ space.whitener, expected, atol=1e-5)
+
+
+def test_words_draw_a_single_support_more_than_a_mean_of_many():
+    space = FeatureSpace(2, num_words=1, word_weight=2)
+    space.words[0, 0] = 1
+    means = torch.tensor([[0.0, 0.5]] * 2)
+    directions = space.prototypes(means, torch.tensor([1, 50])).directions
+    assert_close(directions, F.normalize(torch.tensor([[2.0, 1.0], [0.04, 1.0]]), dim=1))
+
+
+def test_a_support_is_its_object_less_some_background_even_beside_its_twin():
+    tokens = torch.tensor([0.0, 1.0]).repeat(8, 8, 1)
+    for box in (LEFT, RIGHT):
+        tokens[inside(torch.tensor(box), GRID).view(GRID)] = torch.tensor([1.0, 0.0])
+    ((own, background),) = pool_supports(tokens, torch.tensor([LEFT]))
+    assert own > 0.99
+    assert -0.3 < background < -0.2
+
+
+def test_an_image_is_not_its_own_support_unless_it_is_the_only_one():
+    bank = ExemplarBank(2, dim=1)
+    bank.add(torch.tensor([[1.0], [3.0], [7.0]]), torch.tensor([0, 0, 1]), source=11)
+    bank.add(torch.tensor([[8.0]]), torch.tensor([0]), source=12)
+    means, counts = bank.draw([11, 12, 13], max_shots=0)
+    assert means[..., 0].tolist() == [[8, 7], [2, 7], [4, 7]]
+    assert counts.tolist() == [[1, 1], [2, 1], [3, 1]]
+
+
+def test_base_training_draws_every_number_of_shots_and_all():
+    bank = ExemplarBank(1, dim=1)
+    bank.add(torch.ones(20, 1), torch.zeros(20, dtype=torch.int64), source=1)
+    means, counts = bank.draw([2] * 500, max_shots=5)
+    assert set(counts.flatten().tolist()) == {1, 2, 3, 4, 5, 20}
+    assert (means == 1).all()
+
+
+def test_supports_come_from_as_many_images_as_possible():
+    crowded = [{"annotations": [{"category_id": 0}] * 5}] * (BANK_SIZE - 2)
+    records = bank_records(Dataset(("a",), crowded), [0])
+    assert [len(r["annotations"]) for r in records] == [2, 2] + [1] * (BANK_SIZE - 4)
+
+
+@given(labels=st.lists(st.integers(0, 3), min_size=1, max_size=6))
+def test_each_pair_has_the_objects_of_its_class(labels):
+    classes = torch.tensor([labels])
+    targets = Targets(classes, random_boxes(1, len(labels)), classes >= 0)
+    pairs = targets_of_pairs(targets, torch.tensor([[2, 0]]))
+    for boxes, valid, label in zip(pairs.boxes, pairs.valid, (2, 0)):
+        assert torch.equal(boxes[valid], targets.boxes[classes == label])
+
+
+def test_boxes_follow_their_tokens_through_mirroring_and_padding():
+    marked = inside(torch.tensor(LEFT), GRID).view(8, 8, 1).float()
+    maps = [marked] * 7 + [torch.zeros(10, 16, 1)]
+    targets = Targets(*(x.expand(8, *x.shape[1:]) for x in one_object(LEFT)))
+    tokens, moved = mirror_and_pad(maps, targets)
+    assert len(moved.boxes[:7, 0, 0].unique()) == 2
+    assert torch.equal(inside(moved.boxes[:7, 0], (10, 16)), tokens[:7].flatten(1) > 0)
+
+
+@pytest.mark.parametrize("doubting", [False, True])
+def test_an_unlabelled_look_alike_is_background_only_without_doubt(doubting):
+    targets, twin = one_object(LEFT), inside(torch.tensor(RIGHT), GRID)
+    like = inside(torch.tensor([LEFT, RIGHT]), GRID).any(0)
+    doubt = Doubt(like[None].float() - 0.5, targets) if doubting else None
+    votes = torch.zeros(1, 64, 1, requires_grad=True)
+    dense = Predictions(votes, torch.tensor(LEFT).expand(1, 64, 4))
+    vote_losses(dense, targets, GRID, doubt)["loss_class_first"].backward()
+    assert (votes.grad[0, twin] == 0).all() == doubting
+    assert (votes.grad[0, ~like] > 0).all()
+
+    boxes = torch.tensor([[LEFT, RIGHT, [0.5, 0.1, 0.2, 0.1], [0.25, 0.4, 0.25, 0.125]]])
+    logits = torch.zeros(1, 1, 4, 1, requires_grad=True)
+    losses = query_losses(Predictions(logits, boxes[None]), boxes, targets, GRID, doubt)
+    losses["loss_class"].backward()
+    # The object, its twin, background, and a fragment of the object.
+    assert logits.grad.flatten().sign().tolist() == [-1, 0 if doubting else 1, 1, 1]
+
+
+def test_detections_depend_neither_on_the_order_of_classes_nor_on_the_batch(shapes, tmp_path):
+    cfg = config(*SMALL_MAPS, name="fewshot/meta-dape_lite.yaml", classes=shapes.classes)
+    model, image = random_model(cfg), image_input(64, 96)
+    with torch.no_grad():
+        model.before_training(cfg, shapes)
+    save_model(model, cfg, tmp_path)
+    cfg.MODEL.CLASS_NAMES = list(shapes.classes[::-1])
+    backwards = random_model(cfg).double()
+    load_weights(backwards, tmp_path)
+    first = model.double()([image])[0]["instances"]
+    assert len(first) > 4
+    for other in (image_input(64, 96), image_input(96, 48)):
+        second = backwards([other, image])[1]["instances"]
+        assert_close(second.scores, first.scores)
+        assert_close(second.pred_boxes.tensor, first.pred_boxes.tensor)
+        assert torch.equal(len(shapes.classes) - 1 - second.pred_classes, first.pred_classes)

@@ -1,0 +1,58 @@
+"""`dape adapt` and `dape export`. Libraries are imported inside the commands."""
+
+import logging
+import warnings
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, BadParameter, Option
+
+from .console import command
+from .data_commands import Data, Images
+
+logger = logging.getLogger("fewshot")
+
+
+def adapt(
+    data: Data,
+    out: Annotated[Path, Option(help="The model folder to create.")],
+    overrides: Annotated[
+        list[str] | None, Argument(metavar="[KEY VALUE]...", help="Config overrides.")
+    ] = None,
+    shots: Annotated[
+        int | None, Option(min=1, help="Learn from this many boxes a class, not from all.")
+    ] = None,
+    seed: Annotated[int, Option(min=0)] = 0,
+    base: Annotated[
+        Path | None, Option(help="A model to add the new classes to. It keeps its own.")
+    ] = None,
+    images: Images = None,
+    part: Annotated[str, Option(help="Of data that has train, val and test parts.")] = "train",
+) -> None:
+    """Train a detector of your own classes."""
+    # Now, and not after minutes of training.
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise BadParameter(f"{out} exists. Remove it or choose another name.")
+    with command():
+        import fewshot
+
+        out.parent.mkdir(parents=True, exist_ok=True)
+        model = fewshot.adapt(
+            data, shots, seed=seed, images=images, part=part, base=base, overrides=overrides or []
+        )
+        model.save(out)
+        logger.info("Saved %s. Try it with: dape predict %s IMAGE... --out DIR", out, out)
+
+
+def export(
+    model: Annotated[Path, Argument(help="A model folder from `dape adapt`.")],
+    out: Annotated[Path, Option(help="The .onnx file to create.")],
+) -> None:
+    """Write a model, backbone and classes included, as one ONNX file."""
+    with command(), warnings.catch_warnings(action="ignore"):
+        from fewshot.own_data.export import export_onnx
+
+        for name in ("torch.onnx", "onnxscript", "onnx_ir"):  # they narrate their optimisations
+            logging.getLogger(name).setLevel(logging.ERROR)
+        export_onnx(model, out)
+        logger.info("Wrote %s", out)
