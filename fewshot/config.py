@@ -39,6 +39,8 @@ def add_fewshot_config(cfg: CfgNode) -> None:
     adapt.DOUBT_LEVEL = 0.15
     # How far the feature statistics move from the base model's to those of the shots' images.
     adapt.SPACE_SHARE = 0.0
+    # For `dape adapt`: how much of mosaics to add to the user's images.
+    adapt.MOSAIC_MEGAPIXELS = 25.0
     # For Sparse R-CNN and CoCo-RCNN.
     adapt.DEEP_SUPERVISION = True
 

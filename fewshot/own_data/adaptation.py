@@ -21,7 +21,8 @@ from ..heads import GENERAL_HEAD
 from ..methods.meta_dape import METHOD, MetaDAPEOnMaps
 from ..protocol.benchmark import Benchmark, Part
 from ..protocol.shots import ExactSampler, Request
-from .settings import cut_into_tiles, settings_for
+from .mosaics import make_mosaics
+from .settings import settings_for
 
 logger = logging.getLogger(__name__)
 
@@ -69,12 +70,20 @@ def adapt(
     cfg.SEED, cfg.MODEL.FOLDER, cfg.MODEL.CLASS_IDS = seed, "", ids
     with tempfile.TemporaryDirectory(prefix="dape-") as work:
         cfg.OUTPUT_DIR = work
-        dataset = cut_into_tiles(dataset, cfg.TEST.TILE_SIZE, Path(work, "tiles"))
+        dataset = _with_mosaics(dataset, cfg, Path(work))
         METHOD.adapt(cfg, start, dataset.including(classes).select(classes))
         model = load(Path(work, MODEL_FOLDER), ["MODEL.DEVICE", cfg.MODEL.DEVICE])
     model.cfg = with_classes(model.cfg, classes)
     model.cfg.MODEL.FOLDER = ""
     return model
+
+
+def _with_mosaics(dataset: Dataset, cfg: CfgNode, folder: Path) -> Dataset:
+    side = cfg.INPUT.MAX_SIZE_TEST
+    size = (side, min(cfg.INPUT.MIN_SIZE_TEST, round(0.75 * side)))
+    count = round(cfg.ADAPT.MOSAIC_MEGAPIXELS * 1e6 / (size[0] * size[1]))
+    mosaics = make_mosaics(dataset, count, size, cfg.TEST.TILE_SIZE or side, cfg.SEED, folder)
+    return Dataset(dataset.classes, [*mosaics, *dataset.records], dataset.class_ids)
 
 
 def _learnable(dataset: Dataset, data: str | Path, known: Sequence[str]) -> Dataset:

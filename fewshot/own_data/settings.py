@@ -1,14 +1,11 @@
 """The settings that follow from a user's data: how large to show it, and how long to train."""
 
 import math
-from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
-from dape_d2.data.dataset import Dataset, Record, make_annotation, xyxy
-from dape_d2.data.mapper import read_image
-from dape_d2.engine.tiling import MIN_TILES_ACROSS, Window, plan_windows
+from dape_d2.data.dataset import Dataset, xyxy
+from dape_d2.engine.tiling import MIN_TILES_ACROSS
 
 PATCH = 14
 # Images are shown so that the smallest class's usual object is this many tokens across...
@@ -48,35 +45,3 @@ def settings_for(dataset: Dataset) -> list[str]:
         "ADAPT.MIN_ITER": round(TOKEN_BUDGET / tokens / 6),
     }
     return [str(part) for item in settings.items() for part in item]
-
-
-def cut_into_tiles(dataset: Dataset, tile_size: int, folder: Path) -> Dataset:
-    """Add, as files in `folder`, the tiles with objects of each image that prediction will tile."""
-    records: list[Record] = []
-    for record in dataset.records:
-        _, *windows = plan_windows(record["height"], record["width"], tile_size or 10**9)
-        tiles = [(window, boxes) for window in windows if (boxes := _boxes_in(record, window))]
-        pixels = read_image(record) if tiles else np.empty(0)
-        records.append(record)
-        for (x0, y0, x1, y1), annotations in tiles:
-            folder.mkdir(exist_ok=True)
-            file = folder / f"{len(records)}.bmp"
-            Image.fromarray(pixels[y0:y1, x0:x1]).save(file)
-            tile = {"file_name": str(file), "height": y1 - y0, "width": x1 - x0}
-            records.append(tile | {"image_id": record["image_id"], "annotations": annotations})
-    return Dataset(dataset.classes, records, dataset.class_ids)
-
-
-def _boxes_in(record: Record, window: Window) -> list[Record]:
-    """The objects that lie mostly in the window, in its pixels."""
-    annotations, start, end = [], np.array(window[:2] * 2), np.array(window[2:] * 2)
-    for annotation in record["annotations"]:
-        box = np.array(xyxy(annotation))
-        cut = box.clip(start, end) - start
-        if not annotation.get("iscrowd") and _area(cut) > _area(box) / 2 > 0:
-            annotations.append(make_annotation(cut.tolist(), annotation["category_id"]))
-    return annotations
-
-
-def _area(box: np.ndarray) -> float:
-    return float((box[2:] - box[:2]).clip(0).prod())

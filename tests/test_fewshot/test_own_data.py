@@ -6,6 +6,7 @@ import pytest
 import torch
 from builders import BRIEF, SMALL_MAPS, config, random_model
 from PIL import Image
+from scipy.ndimage import find_objects, label
 from torch.testing import assert_close
 from typer.testing import CliRunner
 
@@ -17,9 +18,11 @@ from dape_d2.engine.trainer import Trainer
 from dape_d2.weights import read_weights, save_model
 from dape_tools.cli import app
 from fewshot.own_data.export import export_onnx
-from fewshot.own_data.settings import cut_into_tiles, settings_for
+from fewshot.own_data.mosaics import make_mosaics
+from fewshot.own_data.settings import settings_for
 
 TRAINING = [*BRIEF, "INPUT.MAX_SIZE_TRAIN", "128", "INPUT.MAX_SIZE_TEST", "128"]
+FEW_MOSAICS = ["ADAPT.MOSAIC_MEGAPIXELS", "0.03"]
 
 
 def write(dataset, classes, file, ids):
@@ -39,7 +42,7 @@ def options(shapes, tmp_path_factory):
     cfg = config(*SMALL_MAPS, *TRAINING, "OUTPUT_DIR", folder, name="fewshot/meta-dape_lite.yaml")
     cfg.DATALOADER.FEATURE_CACHE_GB = cfg.DATALOADER.NUM_WORKERS = 0
     Trainer(cfg, shapes.select(shapes.classes[:3])).train()
-    return [*SMALL_MAPS, *TRAINING, "MODEL.WEIGHTS", str(folder / "model")]
+    return [*SMALL_MAPS, *TRAINING, *FEW_MOSAICS, "MODEL.WEIGHTS", str(folder / "model")]
 
 
 @pytest.fixture
@@ -48,7 +51,8 @@ def data(shapes, tmp_path):
 
 
 def test_a_saved_model_predicts_the_same_without_its_data(shapes, data, options, tmp_path):
-    model, image = fewshot.adapt(data, shots=2, overrides=options), shapes.records[0]["file_name"]
+    model = fewshot.adapt(data, shots=2, overrides=[*options, "ADAPT.MOSAIC_MEGAPIXELS", "0.0"])
+    image = shapes.records[0]["file_name"]
     assert (model.classes, model.class_ids) == (shapes.classes[2:5], (0, 7, 42))
     assert (model.model.bank.sources >= 0).sum(1).tolist() == [2, 2, 2]
     model.save(tmp_path / "model")
@@ -75,7 +79,7 @@ def test_the_command_repeats_and_never_overwrites(data, options, tmp_path):
 def test_added_classes_leave_the_old_ones_as_they_were(shapes, data, options, tmp_path):
     fewshot.adapt(data, shots=2, overrides=options).save(tmp_path / "old")
     more = write(shapes, shapes.classes[4:7], tmp_path / "more.json", [1, 7, 8])
-    grown = fewshot.adapt(more, shots=2, base=tmp_path / "old", overrides=BRIEF)
+    grown = fewshot.adapt(more, shots=2, base=tmp_path / "old", overrides=BRIEF + FEW_MOSAICS)
     assert (grown.classes, grown.class_ids) == (shapes.classes[2:7], (0, 7, 42, 43, 44))
     old, new = read_weights(tmp_path / "old").tensors, grown.model.state_dict()
     assert new["encoder.filters"][3:].any()
@@ -113,15 +117,23 @@ def test_small_objects_get_larger_inputs_and_then_tiles(side, size, shown, tile)
     assert (settings["INPUT.MAX_SIZE_TEST"], settings["TEST.TILE_SIZE"]) == (str(shown), str(tile))
 
 
-def test_a_tiles_boxes_frame_the_same_pixels(tmp_path):
-    pixels = np.zeros((300, 300, 3), np.uint8)
-    pixels[130:150, 80:95] = 255
+@pytest.mark.parametrize(("tile", "zoom"), [(900, 0.5), (300, 1.5)])
+def test_a_mosaics_boxes_frame_the_same_pixels_at_the_scale_of_prediction(tmp_path, tile, zoom):
+    pixels = np.zeros((900, 900, 3), np.uint8)
+    pixels[10:70, 500:520] = 255
     Image.fromarray(pixels).save(tmp_path / "large.png")
-    dataset = scene(300, [80, 130, 95, 150], tmp_path / "large.png")
-    _, *tiles = cut_into_tiles(dataset, 100, tmp_path / "tiles").records
-    assert len(tiles) > 1
-    for tile in tiles:
-        assert Image.open(tile["file_name"]).getbbox() == tuple(xyxy(*tile["annotations"]))
+    dataset = scene(900, [500, 10, 520, 70], tmp_path / "large.png")
+    boxes = []
+    for mosaic in make_mosaics(dataset, 8, (450, 340), tile, 0, tmp_path):
+        bright = np.array(Image.open(mosaic["file_name"]))[..., 0] > 100
+        spots = [(x.start, y.start, x.stop, y.stop) for y, x in find_objects(label(bright)[0])]
+        own = np.array([xyxy(annotation) for annotation in mosaic["annotations"]])
+        assert mosaic["sources"] == [1] * len(spots)
+        assert np.abs(own[:, None] - spots).max(-1).min(0).max() <= 1.5
+        boxes += [*own]
+    sides = np.array(boxes)[:, 2:] - np.array(boxes)[:, :2]
+    assert {*sides.argmax(1)} == {0, 1}
+    assert np.median(sides.max(1)) == pytest.approx(60 * zoom, rel=0.25)
 
 
 def test_onnx_runtime_matches_pytorch_at_any_size(shapes, data, options, tmp_path):

@@ -84,7 +84,7 @@ def test_an_image_is_not_its_own_support_unless_it_is_the_only_one():
     bank = ExemplarBank(2, dim=1)
     bank.add(torch.tensor([[1.0], [3.0], [7.0]]), torch.tensor([0, 0, 1]), source=11)
     bank.add(torch.tensor([[8.0]]), torch.tensor([0]), source=12)
-    means, counts = bank.draw([11, 12, 13], max_shots=0)
+    means, counts = bank.draw([[11], [12, 99], [13]], max_shots=0)
     assert means[..., 0].tolist() == [[8, 7], [2, 7], [4, 7]]
     assert counts.tolist() == [[1, 1], [2, 1], [3, 1]]
 
@@ -92,7 +92,7 @@ def test_an_image_is_not_its_own_support_unless_it_is_the_only_one():
 def test_base_training_draws_every_number_of_shots_and_all():
     bank = ExemplarBank(1, dim=1)
     bank.add(torch.ones(20, 1), torch.zeros(20, dtype=torch.int64), source=1)
-    means, counts = bank.draw([2] * 500, max_shots=5)
+    means, counts = bank.draw([[2]] * 500, max_shots=5)
     assert set(counts.flatten().tolist()) == {1, 2, 3, 4, 5, 20}
     assert (means == 1).all()
 

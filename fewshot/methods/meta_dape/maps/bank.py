@@ -18,12 +18,20 @@ CONTEXT_SHARE = 0.3
 EMPTY = -1
 
 
-def image_key(record: Record) -> int:
-    return zlib.crc32(str(record.get("image_id")).encode())
+def image_key(image_id: object) -> int:
+    return zlib.crc32(str(image_id).encode())
+
+
+def source_keys(image: Record) -> list[int]:
+    """The keys of an image, and of those that it was pieced together from."""
+    return [image_key(image_id) for image_id in (image.get("image_id"), *image.get("sources", ()))]
 
 
 def bank_records(dataset: Dataset, classes: Collection[int]) -> list[Record]:
-    """Records with `BANK_SIZE` objects of each of the classes, from as many images as can be."""
+    """Records with `BANK_SIZE` objects of each of the classes, from as many images as can be.
+
+    An object that was copied from another image gets a record with the id of that "source".
+    """
     objects = []
     for image, record in enumerate(dataset.records):
         earlier: Counter[int] = Counter()
@@ -33,12 +41,16 @@ def bank_records(dataset: Dataset, classes: Collection[int]) -> list[Record]:
                 objects.append((rank, image, annotation))
                 earlier[label] += 1
     taken: Counter[int] = Counter()
-    kept: dict[int, list[Record]] = {}
+    kept: dict[tuple[int, object], list[Record]] = {}
     for _, image, annotation in sorted(objects, key=lambda item: item[:2]):
         if taken[annotation["category_id"]] < BANK_SIZE:
             taken[annotation["category_id"]] += 1
-            kept.setdefault(image, []).append(annotation)
-    return [dataset.records[image] | {"annotations": kept[image]} for image in sorted(kept)]
+            source = annotation.get("source", dataset.records[image].get("image_id"))
+            kept.setdefault((image, source), []).append(annotation)
+    return [
+        dataset.records[image] | {"image_id": source, "annotations": annotations}
+        for (image, source), annotations in sorted(kept.items(), key=lambda item: item[0][0])
+    ]
 
 
 def pool_supports(tokens: Tensor, boxes: Tensor) -> Tensor:
@@ -90,15 +102,17 @@ class ExemplarBank(nn.Module):
         """Each class's (1, K, F) mean and (1, K) count."""
         return self._average((self.sources != EMPTY)[None])
 
-    def draw(self, images: Sequence[int], max_shots: int) -> tuple[Tensor, Tensor]:
+    def draw(self, images: Sequence[list[int]], max_shots: int) -> tuple[Tensor, Tensor]:
         """As `means`, for each of B images, without its own objects unless a class has no others.
 
         Args:
+            images: each one's `source_keys`.
             max_shots: if positive, a quarter of the classes have all their supports, and the rest
                 1 to this many, with small numbers the likelier.
         """
         present = (self.sources != EMPTY)[None]
-        others = present & (self.sources != self.sources.new_tensor(images)[:, None, None])
+        own = [torch.isin(self.sources, self.sources.new_tensor(keys)) for keys in images]
+        others = present & ~torch.stack(own)
         chosen = torch.where(others.any(-1, keepdim=True), others, present)
         if max_shots:
             noise = rand_by_image((*chosen.shape[:2], BANK_SIZE + 1), self.supports)

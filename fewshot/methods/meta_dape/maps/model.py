@@ -24,7 +24,7 @@ from dape_d2.precision import autocast
 from dape_d2.progress import track
 from dape_d2.structures import Predictions, Targets, cxcywh_to_xyxy
 
-from .bank import ExemplarBank, bank_records, image_key, pool_supports
+from .bank import ExemplarBank, bank_records, image_key, pool_supports, source_keys
 from .encoder import MapEncoder, Proposer, clip_boxes, move_boxes, survivors
 from .episodes import Episodes, jittered_objects, mirror_and_pad, targets_of_pairs
 from .evidence import CROP_CHANNELS, Evidence
@@ -162,7 +162,7 @@ class MetaDAPEOnMaps(Detector):
         with autocast(self.precision, self.device):
             maps = [self._unit_tokens(image) for image in inputs]
         tokens, targets = mirror_and_pad(maps, targets)
-        supports = self.bank.draw([image_key(image) for image in inputs], episodes.max_shots)
+        supports = self.bank.draw([source_keys(image) for image in inputs], episodes.max_shots)
         prototypes = episodes.disturb(self.space.prototypes(*supports))
         with autocast(self.precision, self.device):
             evidence = self.evidence(tokens, prototypes)
@@ -231,7 +231,7 @@ class MetaDAPEOnMaps(Detector):
             image = mapper(record)
             classes, boxes, valid = self.targets([image])
             supports = pool_supports(self._unit_tokens(image), boxes[valid])
-            self.bank.add(supports, classes[valid], image_key(record))
+            self.bank.add(supports, classes[valid], image_key(record.get("image_id")))
         self.learning.copy_(new & self.bank.filled)
 
     def _all_features(self, mapper: Mapper, records: Sequence[Record]) -> Iterator[Tensor]:
