@@ -14,7 +14,7 @@ from timm.models.resnet import Bottleneck
 from torch import Tensor, nn
 
 from ..errors import DapeError
-from ..weights import weights_file
+from ..weights import read_checkpoint, resnets, weights_file
 from .folded_norm import fold_frozen_norms
 
 
@@ -23,16 +23,25 @@ def create_timm_model(
     pretrained: bool,
     file: str,
     keys: tuple[str, str] = ("MODEL.TIMM.NAME", "MODEL.TIMM.FILE"),
+    stride_in_1x1: bool = False,
     **kwargs: Any,
 ) -> Any:
     """Build a timm network with weights from `file`, else from the hub if `pretrained`.
 
     `keys` are the settings that `name` and `file` came from, for errors to cite.
+    `stride_in_1x1` is whether the caller will move the strides, as MSRA's weights need.
     """
     if file:
         if not (path := weights_file(Path(file))).is_file():
             raise DapeError(f"{path}: no such file ({keys[1]}).")
         kwargs["pretrained_cfg_overlay"] = {"file": str(path)}
+        if path.suffix == ".pkl":
+            tensors = read_checkpoint(path)
+            if resnets.is_msra(tensors) and not stride_in_1x1:
+                raise DapeError(
+                    f"{path} is one of MSRA's ResNets: set MODEL.TIMM.STRIDE_IN_1X1 True."
+                )
+            kwargs["pretrained_cfg_overlay"] = {"state_dict": resnets.convert(tensors)}
     try:
         return timm.create_model(name, pretrained=pretrained or bool(file), **kwargs)
     except Exception as error:  # timm passes on the errors of several hub and file libraries
@@ -93,6 +102,7 @@ class TimmBackbone(Backbone):
             options.NAME,
             pretrained=wanted and options.PRETRAINED,
             file=options.FILE if wanted else "",
+            stride_in_1x1=options.STRIDE_IN_1X1,
             features_only=True,
             out_indices=tuple(options.OUT_INDICES),
             **options.KWARGS,

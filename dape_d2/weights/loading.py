@@ -11,8 +11,9 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from ..errors import DapeError
-from . import relation_detr
+from . import relation_detr, resnets
 from .folder import WEIGHTS, backbone_hash, read_manifest
+from .pickles import read_pickle
 
 # Modules with `recognises`, `convert` and `class_names`, one for each other project's checkpoints.
 FOREIGN_FORMATS: list[Any] = [relation_detr]
@@ -29,11 +30,13 @@ class Weights(NamedTuple):
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
-    """Read a `.pth` file without running any code that it holds."""
+    """Read a `.pth` or `.pkl` file without running any code that it holds."""
     try:
+        if path.suffix == ".pkl":
+            return read_pickle(path)
         return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # unpickling a foreign file can fail in any way
-        cause = getattr(error, "strerror", None) or "it is damaged, or not a .pth file of tensors"
+        cause = getattr(error, "strerror", None) or "it is damaged, or holds more than tensors"
         raise DapeError(f"{path}: cannot read the checkpoint: {cause}.") from error
 
 
@@ -52,6 +55,8 @@ def read_weights(path: Path) -> Weights:
     tensors = content.get("model", content) if isinstance(content, dict) else None
     if not isinstance(tensors, dict):
         raise DapeError(f"{path} holds no state dict.")
+    if resnets.recognises(tensors):
+        raise DapeError(f"{path} holds a backbone alone. Give it as MODEL.TIMM.FILE.")
     # Our own checkpoints name their classes.
     for foreign in [] if "classes" in content else FOREIGN_FORMATS:
         if foreign.recognises(tensors):

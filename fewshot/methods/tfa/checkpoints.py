@@ -1,27 +1,31 @@
-"""Key mapping for the checkpoints of ucbdrive/few-shot-object-detection (TFA)."""
+"""Key mapping for the checkpoints of ucbdrive/few-shot-object-detection (TFA).
+
+They are Detectron2's Faster R-CNN with an FPN, so those of its model zoo load too.
+"""
 
 import torch
+from detectron2.data import MetadataCatalog
 from torch import Tensor
 
 from dape_d2.weights.keys import RESNET_FPN, rename
+from dape_d2.weights.resnets import stem_for_rgb
 
 STEM = "backbone.bottom_up.trunk.conv1.weight"
-# What our configs divide RGB pixels by; TFA's ResNet takes BGR ones undivided.
-PIXEL_STD = (58.395, 57.12, 57.375)
+CLASS_ROWS = "roi_heads.box_predictor.cls_score.weight"
 
 
 def recognises(tensors: dict[str, Tensor]) -> bool:
-    needed = {"roi_heads.box_predictor.cls_score.weight", "backbone.bottom_up.stem.conv1.weight"}
-    return needed <= tensors.keys()
+    return {CLASS_ROWS, "backbone.bottom_up.stem.conv1.weight"} <= tensors.keys()
 
 
 def convert(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Weights for `tfa_paper.yaml` with `MODEL.TIMM.STRIDE_IN_1X1 True`."""
     result = rename(tensors, RESNET_FPN)
-    result[STEM] = result[STEM].flip(1) * torch.tensor(PIXEL_STD)[:, None, None]
+    result[STEM] = stem_for_rgb(result[STEM])
     return result | {"backbone.bottom_up.stride_in_1x1": torch.ones(())}
 
 
 def class_names(tensors: dict[str, Tensor]) -> list[str]:
-    """The files name neither classes nor split, so their rows are taken in order."""
-    return []
+    """The files name no classes. Eighty are COCO's; any others are taken in order."""
+    coco = MetadataCatalog.get("coco_2017_train").thing_classes
+    return list(coco) if len(tensors[CLASS_ROWS]) == len(coco) + 1 else []

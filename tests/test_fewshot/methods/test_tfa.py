@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 import torch
 from builders import config, image_input, random_model
@@ -74,7 +76,8 @@ def test_published_schedules(boxes, steps):
 
 
 @torch.no_grad()
-def test_a_checkpoint_of_detectron2s_faster_rcnn_gives_its_detections(tmp_path):
+@pytest.mark.parametrize("suffix", ["pth", "pkl"])
+def test_a_checkpoint_of_detectron2s_faster_rcnn_gives_its_detections(tmp_path, suffix):
     """TFA's base model is that network: MSRA's strides, and BGR pixels that are only centred."""
     small = ["MODEL.RPN.POST_NMS_TOPK_TEST", 10, "MODEL.TIMM.NAME", "resnet50"]
     ours = config(*small, "MODEL.TIMM.PRETRAINED", False, name="fewshot/tfa_paper.yaml")
@@ -93,7 +96,10 @@ def test_a_checkpoint_of_detectron2s_faster_rcnn_gives_its_detections(tmp_path):
     for name, buffer in source.named_buffers():
         if name.endswith("norm.weight"):
             buffer.uniform_(0.3, 0.6)
-    torch.save({"model": source.state_dict()}, file := tmp_path / "model_final.pth")
+    torch.save({"model": source.state_dict()}, file := tmp_path / f"model_final.{suffix}")
+    if suffix == "pkl":
+        arrays = {key: tensor.numpy() for key, tensor in source.state_dict().items()}
+        file.write_bytes(pickle.dumps({"model": arrays, "__author__": "a model zoo"}, protocol=2))
 
     with pytest.raises(DapeError, match="stride_in_1x1"):
         load_weights(build_model(ours), file)
