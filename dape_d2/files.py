@@ -1,5 +1,7 @@
 """Atomic writes and content hashes."""
 
+import errno
+import functools
 import hashlib
 import json
 import os
@@ -25,6 +27,10 @@ def atomic_path(path: Path) -> Iterator[Path]:
     try:
         yield temporary
         temporary.replace(path)
+    except OSError as error:
+        if error.errno == errno.ENOSPC:  # it comes without a file's name
+            raise OSError(error.errno, error.strerror, str(path)) from error
+        raise
     finally:
         temporary.unlink(missing_ok=True)
 
@@ -53,14 +59,34 @@ def hash_file(path: str | Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def hash_file_once(path: Path) -> str:
+    """`hash_file`, remembered by this process for as long as the file stays as it is."""
+    stamp = _stamp(path)
+    return _remembered(path, stamp) if _is_settled(stamp) else hash_file(path)
+
+
+@functools.cache
+def _remembered(path: Path, stamp: tuple[int, ...]) -> str:
+    return hash_file(path)
+
+
+def _stamp(path: str | Path) -> tuple[int, ...]:
+    status = os.stat(path)
+    return (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def _is_settled(stamp: tuple[int, ...]) -> bool:
+    """A file that has just changed could change again within the same tick of its clock."""
+    return stamp[-1] < time.time_ns() - CLOCK_TICK_NS
+
+
 def hash_files(paths: Sequence[str]) -> list[str]:
     """Each file's hash. They are kept until any of the files changes: COCO's images are 19 GB."""
-    stamps = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, paths)]
+    stamps = [*map(_stamp, paths)]
     kept = cache_root() / "hashes" / hash_values([*map(os.path.abspath, paths)], stamps)
     with suppress(OSError, ValueError):
         return json.loads(kept.read_bytes())
-    # A file that has just changed could change again within the same tick of its clock.
-    settled = all(stamp[-1] < time.time_ns() - CLOCK_TICK_NS for stamp in stamps)
+    settled = all(map(_is_settled, stamps))
     hashes = [hash_file(path) for path in paths]
     if settled:
         write_json(kept, hashes)

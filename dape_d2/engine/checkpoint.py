@@ -1,5 +1,7 @@
 """Training checkpoints that survive an interruption at any moment."""
 
+import io
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,8 @@ from ..errors import DapeError
 from ..files import atomic_path, write_text
 from ..weights import load_weights, read_checkpoint
 from ..weights.folder import backbone_hash, trained_on
+
+logger = logging.getLogger(__name__)
 
 
 class AtomicCheckpointer(Checkpointer):
@@ -24,15 +28,28 @@ class AtomicCheckpointer(Checkpointer):
             "backbone_hash": backbone_hash(self.model),
         }
         folder = Path(self.save_dir)
+        torch.save(content, buffer := io.BytesIO())  # its own writer would obscure a full disk
         with atomic_path(folder / f"{name}.pth") as temporary:
-            torch.save(content, temporary)
+            temporary.write_bytes(buffer.getbuffer())
         write_text(folder / "last_checkpoint", f"{name}.pth")
 
-    def resume(self) -> int:
-        """Restore the last checkpoint, and return the number of iterations that it has done."""
-        path = Path(self.get_checkpoint_file())
+    def resume(self) -> int | None:
+        """Restore the latest intact checkpoint, and return how many iterations it has done.
+
+        Without one, return None.
+        """
+        last, files = Path(self.get_checkpoint_file()), Path(self.save_dir).glob("model_*.pth")
+        for path in sorted(files, key=lambda p: (p == last, p.stat().st_mtime_ns), reverse=True):
+            try:
+                content = read_checkpoint(path)
+            except DapeError as error:
+                logger.warning("%s Its steps will be repeated.", error)
+            else:
+                return self._restore(path, content)
+        return None
+
+    def _restore(self, path: Path, content: dict[str, Any]) -> int:
         load_weights(self.model, path)
-        content = read_checkpoint(path)
         # The optimiser's rows could not follow a reordering.
         if tuple(content["classes"]) != self.model.class_names:
             raise DapeError(f"{path} was trained on other classes, so it cannot be resumed.")

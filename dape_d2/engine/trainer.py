@@ -95,7 +95,8 @@ class Trainer(TrainerBase):
                     f"{self.output_dir} already holds a run. "
                     "Continue it with --resume, or set another OUTPUT_DIR."
                 )
-            return self.checkpointer.resume()
+            if (done := self.checkpointer.resume()) is not None:
+                return done
         if weights_file(self.output_dir / MODEL_FOLDER).exists():
             raise DapeError(
                 f"{self.output_dir} holds a finished model and no checkpoint to resume from. "

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from dape_d2.files import hash_file, write_text
+from dape_d2.files import hash_file, hash_file_once, write_text
 
 # The first holds the parents' digests from when work began; the second, the stage's own.
 PARENTS_FILE, DONE_FILE = ".parents", ".done"
@@ -45,8 +45,7 @@ class Stage:
 
     @property
     def done(self) -> bool:
-        finished = self.digest is not None and (self.folder / self.product).exists()
-        return finished and all(parent.done for parent in self.parents) and self._is_current()
+        return self._is_intact() and all(p.done for p in self.parents) and self._is_current()
 
     @property
     def busy(self) -> bool:
@@ -69,10 +68,13 @@ class Stage:
         with self._lock():
             if self.done:
                 return
-            # A parent was run again and came out differently, as training on a GPU may.
-            if self.folder.exists() and not self._is_current():
+            # It has been damaged since it finished, or a parent was run again and came out
+            # differently, as training on a GPU may.
+            if self.folder.exists() and (self.digest is not None or not self._is_current()):
                 shutil.rmtree(self.folder)
-            (self.folder / DONE_FILE).unlink(missing_ok=True)
+            # What a killed process was in the middle of.
+            for path in [self.folder / self.product, *self.folder.rglob(".*.tmp")]:
+                path.unlink(missing_ok=True)
             write_text(self.folder / PARENTS_FILE, self._parent_digests())
             logger.info("Running %s", self.folder)
             self.produce(self.folder)
@@ -85,6 +87,10 @@ class Stage:
 
     def _parent_digests(self) -> str:
         return "".join(f"{parent.digest}\n" for parent in self.parents)
+
+    def _is_intact(self) -> bool:
+        product = self.folder / self.product
+        return bool(self.digest) and product.exists() and self.digest == hash_file_once(product)
 
     def _is_current(self) -> bool:
         return self._read(PARENTS_FILE) == self._parent_digests()

@@ -15,7 +15,7 @@ from dape_d2.data.dataset import Dataset
 from dape_d2.engine.inference import evaluate
 from dape_d2.engine.trainer import MODEL_FOLDER
 from dape_d2.evaluation import Metric
-from dape_d2.files import atomic_path, hash_file, write_json
+from dape_d2.files import atomic_path, hash_file_once, write_json
 from dape_d2.visualize import draw_detections
 from dape_d2.weights import read_manifest
 from dape_d2.weights.folder import CONFIG, MANIFEST, WEIGHTS
@@ -87,7 +87,7 @@ def score(
     result = Result.of(
         conditions,
         seed=seed,
-        base_checkpoint=hash_file(base / MODEL_FILE),
+        base_checkpoint=hash_file_once(base / MODEL_FILE),
         shots_hash=shots_hash,
         precision=dict(zip(evaluator.dataset.classes, evaluator.average_precision())),
         novel=novel,

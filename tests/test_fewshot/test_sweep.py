@@ -68,6 +68,16 @@ def test_tfas_loading_gives_each_box_its_own_record(sweep, trainings):
     assert len({record["file_name"] for record in records}) < 18
 
 
+@pytest.mark.parametrize("name", ["model.safetensors", "shots.json", "result.json", ".done"])
+def test_a_truncated_file_is_made_again(sweep, name):
+    sweep = replace(sweep, seeds=[0])
+    results, weights = sweep.run(), models(sweep)
+    for file in sweep.out.rglob(name):
+        file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
+    assert replace(sweep).run() == results
+    assert models(sweep) == weights
+
+
 def test_failed_evaluation_costs_no_training(sweep, trainings, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(steps, "evaluate", lambda *_: 1 / 0)

@@ -1,4 +1,6 @@
+import errno
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -45,6 +47,21 @@ def test_resumed_run_equals_an_uninterrupted_one(shapes, tmp_path, precision):
     parts.DATALOADER.NUM_WORKERS = 1
     resumed = Trainer(parts, shapes, resume=True)
     assert resumed.start_iter == 2
+    resumed.train()
+    assert stored(tmp_path / "a") == stored(tmp_path / "b")
+
+
+@pytest.mark.parametrize(
+    ("damaged", "start"), [("model_0000003.pth", 2), ("model_*.pth", 0), ("last_checkpoint", 4)]
+)
+def test_a_truncated_checkpoint_costs_only_its_steps(shapes, tmp_path, damaged, start):
+    Trainer(short_run(tmp_path / "a"), shapes).train()
+    with pytest.raises(KeyboardInterrupt):
+        at_iteration(Trainer(short_run(tmp_path / "b"), shapes), 5, interrupt).train()
+    for file in (tmp_path / "b").glob(damaged):
+        file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
+    resumed = Trainer(short_run(tmp_path / "b"), shapes, resume=True)
+    assert resumed.start_iter == start
     resumed.train()
     assert stored(tmp_path / "a") == stored(tmp_path / "b")
 
@@ -99,14 +116,14 @@ def test_divergence_names_iteration_and_images_and_keeps_the_checkpoint(shapes, 
 
 
 def test_a_failed_save_keeps_the_previous_checkpoint(shapes, tmp_path, monkeypatch):
-    def full_disk(content, path):
-        path.write_bytes(b"half")
-        raise OSError("No space left on device")
+    def full_disk(path, content):
+        path.write_text("half")
+        raise OSError(errno.ENOSPC, "No space left on device")
 
     checkpointer = Trainer(short_run(tmp_path), shapes).checkpointer
     checkpointer.save("model_final", iteration=1)
-    monkeypatch.setattr(torch, "save", full_disk)
-    with pytest.raises(OSError, match="No space"):
+    monkeypatch.setattr(Path, "write_bytes", full_disk)
+    with pytest.raises(OSError, match=r"No space.*model_final\.pth"):
         checkpointer.save("model_final", iteration=3)
     assert checkpointer.resume() == 2
 
