@@ -30,17 +30,17 @@ def add_fewshot_config(cfg: CfgNode) -> None:
     adapt.RECORD_PER_BOX = False
     # The adapted model's architecture, if it is not the base model's.
     adapt.META_ARCHITECTURE = ""
-    # The next four are for Meta-DAPE on class maps.
+    # The next five are for Meta-DAPE on class maps.
     # The base model's classes keep their supports, and are not trained.
     adapt.KEEP_KNOWN = False
     # Classes that each image is asked for.
     adapt.WAYS = 2
     # What reaches this level in a class map may be an unlabelled object; 0 trusts the labels.
     adapt.DOUBT_LEVEL = 0.15
-    # How far the feature statistics move from the base model's to those of the shots' images.
-    adapt.SPACE_SHARE = 0.0
-    # For `dape adapt`: how much of mosaics to add to the user's images.
-    adapt.MOSAIC_MEGAPIXELS = 25.0
+    # How much of mosaics to add to the shots' images.
+    adapt.MOSAIC_MEGAPIXELS = 0.0
+    # The share of their pieces that may be turned on their side or head.
+    adapt.MOSAIC_TURNS = 0.0
     # For Sparse R-CNN and CoCo-RCNN.
     adapt.DEEP_SUPERVISION = True
 

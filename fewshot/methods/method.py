@@ -39,9 +39,10 @@ def adaptation_config(cfg: CfgNode, shots: Dataset) -> CfgNode:
     """The config for training on the shots, with the `ADAPT` settings in force."""
     cfg = adapted_architecture(cfg)
     adapt, solver = cfg.ADAPT, cfg.SOLVER
+    boxes = [box for record in shots.records for box in record["annotations"]]
     steps = max(
         math.ceil(adapt.EPOCHS * len(shots.records) / adapt.IMS_PER_BATCH),
-        adapt.ITER_PER_BOX * sum(len(record["annotations"]) for record in shots.records),
+        adapt.ITER_PER_BOX * sum("source" not in box for box in boxes),  # copies count for nothing
         adapt.MIN_ITER,
     )
     solver.MAX_ITER = min(steps, adapt.MAX_ITER or steps)

@@ -16,13 +16,12 @@ from dape_d2.engine.trainer import MODEL_FOLDER
 from dape_d2.errors import DapeError
 from dape_d2.evaluation import coco_average_precision
 
-from ..config import load_config, load_model_config, method_config
+from ..config import load_config, load_model_config
 from ..heads import GENERAL_HEAD
 from ..methods.meta_dape import METHOD, MetaDAPEOnMaps
 from ..protocol.benchmark import Benchmark, Part
 from ..protocol.shots import ExactSampler, Request
-from .mosaics import make_mosaics
-from .settings import settings_for
+from .settings import FAMILIAR, recipe_for, settings_for
 
 logger = logging.getLogger(__name__)
 
@@ -60,17 +59,10 @@ def adapt(
         dataset = _draw_shots(dataset, shots, seed)
     logger.info("Learning %s", ", ".join(f"{n} ({k} boxes)" for n, k in dataset.counts().items()))
     classes, ids = _joint_classes(dataset, known)
-    if known:
-        cfg = known
-        cfg.ADAPT = method_config("meta-dape", "lite").ADAPT
-        cfg.merge_from_list(list(overrides))
-    else:
-        cfg = load_config("adapt.yaml", [*settings_for(dataset), *overrides])
-    start = Path(base or cfg.MODEL.WEIGHTS or GENERAL_HEAD)
+    cfg, start = _plan(dataset, known, overrides)
     cfg.SEED, cfg.MODEL.FOLDER, cfg.MODEL.CLASS_IDS = seed, "", ids
     with tempfile.TemporaryDirectory(prefix="dape-") as work:
         cfg.OUTPUT_DIR = work
-        dataset = _with_mosaics(dataset, cfg, Path(work))
         METHOD.adapt(cfg, start, dataset.including(classes).select(classes))
         model = load(Path(work, MODEL_FOLDER), ["MODEL.DEVICE", cfg.MODEL.DEVICE])
     model.cfg = with_classes(model.cfg, classes)
@@ -78,12 +70,24 @@ def adapt(
     return model
 
 
-def _with_mosaics(dataset: Dataset, cfg: CfgNode, folder: Path) -> Dataset:
-    side = cfg.INPUT.MAX_SIZE_TEST
-    size = (side, min(cfg.INPUT.MIN_SIZE_TEST, round(0.75 * side)))
-    count = round(cfg.ADAPT.MOSAIC_MEGAPIXELS * 1e6 / (size[0] * size[1]))
-    mosaics = make_mosaics(dataset, count, size, cfg.TEST.TILE_SIZE or side, cfg.SEED, folder)
-    return Dataset(dataset.classes, [*mosaics, *dataset.records], dataset.class_ids)
+def _plan(
+    dataset: Dataset, known: CfgNode | None, overrides: Sequence[str]
+) -> tuple[CfgNode, Path]:
+    """The config to train by, and the model to start from."""
+    settings = [*settings_for(dataset), *overrides]
+    familiar = load_config(FAMILIAR, settings)
+    start = Path(known.MODEL.FOLDER if known else familiar.MODEL.WEIGHTS or GENERAL_HEAD)
+    recipe = recipe_for(known or familiar, start, dataset)
+    logger.info("Training by %s", recipe)
+    cfg = load_config(recipe, settings)
+    if known is None:
+        return cfg, start
+    # Whatever the recipe, anything but the new classes' filters would change the old classes.
+    known.ADAPT = cfg.ADAPT
+    known.ADAPT.update(
+        KEEP_KNOWN=True, BASE_LR=familiar.ADAPT.BASE_LR, LR_FACTORS=familiar.ADAPT.LR_FACTORS
+    )
+    return known, start
 
 
 def _learnable(dataset: Dataset, data: str | Path, known: Sequence[str]) -> Dataset:

@@ -1,25 +1,49 @@
-"""The settings that follow from a user's data: how large to show it, and how long to train."""
+"""The settings that follow from a user's data: how large to show it, and what to train."""
 
 import math
+from pathlib import Path
 
 import numpy as np
+import torch
+from detectron2.config import CfgNode
+from detectron2.modeling import build_model
 
+from dape_d2.config import with_classes
 from dape_d2.data.dataset import Dataset, xyxy
 from dape_d2.engine.tiling import MIN_TILES_ACROSS
+from dape_d2.weights import load_weights
 
+from ..methods.meta_dape.maps.bank import EMPTY
+
+FAMILIAR, FOREIGN = "adapt/familiar.yaml", "adapt/foreign.yaml"
 PATCH = 14
 # Images are shown so that the smallest class's usual object is this many tokens across...
 OBJECT_TOKENS = 3.0
 # ... but with a long side in this range. Time grows with its square, and more.
-SIDES = (448, 784)
-# Training shows the detector about this many tokens, whatever the images' size.
-TOKEN_BUDGET = 4_000_000
+SIDES = (448, 896)
 # Queries for each class: at least this many, and this many for each object of a crowded image.
 MIN_QUERIES, QUERIES_PER_OBJECT, MAX_QUERIES = 48, 2, 300
+# Objects of everyday photos reach 0.6 to 0.8, aerial ones 0.3 to 0.5, and blood cells 0.2.
+MIN_FAMILIARITY = 0.55
+# More boxes a class than this are enough to train the whole head.
+FEW_BOXES = 30
+
+
+def recipe_for(cfg: CfgNode, start: Path, dataset: Dataset) -> str:
+    """The name of the config by which the model in `start` should learn the data."""
+    if np.mean([*dataset.counts().values()]) > FEW_BOXES:
+        return FOREIGN
+    cfg = with_classes(cfg, dataset.classes)
+    cfg.MODEL.FOLDER, cfg.ADAPT.KEEP_KNOWN = "", False
+    load_weights(model := build_model(cfg).eval(), start, for_training=True)
+    with torch.no_grad():
+        model.before_training(cfg, dataset)
+    familiarity = model.space.familiarity(model.bank.supports[model.bank.sources != EMPTY])
+    return FAMILIAR if familiarity >= MIN_FAMILIARITY else FOREIGN
 
 
 def settings_for(dataset: Dataset) -> list[str]:
-    """Overrides of `adapt.yaml`."""
+    """Overrides of the configs in `adapt/`."""
     sizes: dict[int, list[float]] = {}
     crowd = 1
     for record in dataset.records:
@@ -34,7 +58,6 @@ def settings_for(dataset: Dataset) -> list[str]:
     # Only where objects would stay far too small do tiles repay their cost.
     tiles_across = wanted / side if wanted > MIN_TILES_ACROSS * side else 1
     tile = max(round(np.median(shapes[:, 1]) / tiles_across), SIDES[0])
-    tokens = (side / PATCH) ** 2 * np.mean(shapes[:, 0] / shapes[:, 1])
     settings = {
         "INPUT.MIN_SIZE_TRAIN": [side],
         "INPUT.MAX_SIZE_TRAIN": side,
@@ -42,6 +65,5 @@ def settings_for(dataset: Dataset) -> list[str]:
         "INPUT.MAX_SIZE_TEST": side,
         "TEST.TILE_SIZE": tile,
         "MODEL.DAPE.NUM_QUERIES": min(max(QUERIES_PER_OBJECT * crowd, MIN_QUERIES), MAX_QUERIES),
-        "ADAPT.MIN_ITER": round(TOKEN_BUDGET / tokens / 6),
     }
     return [str(part) for item in settings.items() for part in item]

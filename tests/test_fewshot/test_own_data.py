@@ -18,7 +18,7 @@ from dape_d2.engine.trainer import Trainer
 from dape_d2.weights import read_weights, save_model
 from dape_tools.cli import app
 from fewshot.own_data.export import export_onnx
-from fewshot.own_data.mosaics import make_mosaics
+from fewshot.methods.meta_dape.mosaics import make_mosaics
 from fewshot.own_data.settings import settings_for
 
 TRAINING = [*BRIEF, "INPUT.MAX_SIZE_TRAIN", "128", "INPUT.MAX_SIZE_TEST", "128"]
@@ -109,7 +109,7 @@ def scene(side, box, file=""):
 
 @pytest.mark.parametrize(
     ("side", "size", "shown", "tile"),
-    [(500, 200, 448, 500), (4000, 1600, 448, 4000), (1000, 75, 560, 1000), (8000, 42, 784, 784)],
+    [(500, 200, 448, 500), (4000, 1600, 448, 4000), (1000, 75, 560, 1000), (8000, 42, 896, 896)],
 )
 def test_small_objects_get_larger_inputs_and_then_tiles(side, size, shown, tile):
     words = settings_for(scene(side, [0, 0, size, size]))
@@ -124,7 +124,7 @@ def test_a_mosaics_boxes_frame_the_same_pixels_at_the_scale_of_prediction(tmp_pa
     Image.fromarray(pixels).save(tmp_path / "large.png")
     dataset = scene(900, [500, 10, 520, 70], tmp_path / "large.png")
     boxes = []
-    for mosaic in make_mosaics(dataset, 8, (450, 340), tile, 0, tmp_path):
+    for mosaic in make_mosaics(dataset, 8, (450, 340), tmp_path, tile, turned_share=1):
         bright = np.array(Image.open(mosaic["file_name"]))[..., 0] > 100
         spots = [(x.start, y.start, x.stop, y.stop) for y, x in find_objects(label(bright)[0])]
         own = np.array([xyxy(annotation) for annotation in mosaic["annotations"]])

@@ -1,5 +1,6 @@
 """How Meta-DAPE takes on new classes."""
 
+import tempfile
 from pathlib import Path
 
 from detectron2.config import CfgNode
@@ -8,6 +9,7 @@ from dape_d2.data.dataset import Dataset
 from dape_d2.weights import read_manifest
 
 from ..finetune import Finetune
+from .mosaics import with_mosaics
 
 
 class Meta(Finetune):
@@ -21,7 +23,8 @@ class Meta(Finetune):
             shots = Dataset(shots.classes, [record for record, own in pairs if own["annotations"]])
             # Decay would wear away what is kept.
             cfg.SOLVER.WEIGHT_DECAY = 0.0
-        super().adapt(cfg, base_model, shots)
+        with tempfile.TemporaryDirectory(prefix="dape-") as folder:
+            super().adapt(cfg, base_model, with_mosaics(shots, cfg, Path(folder)))
 
 
 METHOD = Meta()

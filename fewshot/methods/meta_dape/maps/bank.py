@@ -30,13 +30,18 @@ def source_keys(image: Record) -> list[int]:
 def bank_records(dataset: Dataset, classes: Collection[int]) -> list[Record]:
     """Records with `BANK_SIZE` objects of each of the classes, from as many images as can be.
 
-    An object that was copied from another image gets a record with the id of that "source".
+    Copies of objects count only for a class without originals. Each gets a record with the id of
+    its "source".
     """
+    boxes = (box for record in dataset.records for box in record["annotations"])
+    has_originals = {box["category_id"] for box in boxes if "source" not in box}
     objects = []
     for image, record in enumerate(dataset.records):
         earlier: Counter[int] = Counter()
         for annotation in record["annotations"]:
-            if (label := annotation["category_id"]) in classes and not annotation.get("iscrowd"):
+            label = annotation["category_id"]
+            spare = annotation.get("iscrowd") or ("source" in annotation and label in has_originals)
+            if label in classes and not spare:
                 rank = (bool(annotation.get("difficult")), earlier[label])
                 objects.append((rank, image, annotation))
                 earlier[label] += 1

@@ -217,14 +217,13 @@ class MetaDAPEOnMaps(Detector):
         return boxes, scores, classes.gather(1, best // order.shape[1])
 
     def before_training(self, cfg: CfgNode, dataset: Dataset) -> None:
-        """Take the statistics of the feature space, and the supports of the classes to learn."""
+        """Take the supports of the classes to learn, and in base training the feature space."""
         mapper = Mapper.from_config(cfg, is_train=True).unaugmented()
-        share = cfg.ADAPT.SPACE_SHARE if self.space.words.any() else 1.0
-        if share:
+        if not self.space.words.any():
             records = annotated(dataset.records)
             records = records[:: 1 + (len(records) - 1) // MAX_SPACE_IMAGES]
-            self.space.fit(lambda: self._all_features(mapper, records), share)
-        if not cfg.ADAPT.KEEP_KNOWN or share:  # supports belong to the space they were pooled in
+            self.space.fit(lambda: self._all_features(mapper, records))
+        if not cfg.ADAPT.KEEP_KNOWN:
             self.bank.clear()
         new = ~self.bank.filled
         for record in track(bank_records(dataset, new.nonzero()[:, 0].tolist()), "Supports"):

@@ -85,13 +85,17 @@ class FeatureSpace(nn.Module):
         probes = OBJECT_LEVEL / level * directions @ self.whitener
         return Prototypes(probes, directions, counts[..., 0].rsqrt())
 
-    def fit(self, images: Callable[[], Iterable[Tensor]], share: float = 1.0) -> None:
-        """Move the statistics this `share` of the way to those of the (S, F) tokens of `images`."""
+    def familiarity(self, supports: Tensor) -> float:
+        """The mean cosine of (n, F) supports with their nearest words."""
+        return float((unit(supports @ self.whitener) @ self.words.T).amax(1).mean())
+
+    def fit(self, images: Callable[[], Iterable[Tensor]]) -> None:
+        """Take the statistics of the (S, F) tokens of `images`."""
         total, num_images = torch.zeros_like(self.centre), 0
         for features in images():
             total += _standardised(features.to(total)).mean(0)
             num_images += 1
-        self.centre.lerp_(total / num_images, share)
+        self.centre.copy_(total / num_images)
         count = max(SAMPLES_PER_IMAGE, 8 * len(self.words) // num_images)
         # Filled in place: small tensors kept between large ones would fragment the heap.
         plain, smooth = self.centre.new_empty(2, count * num_images, len(self.centre))
@@ -102,8 +106,7 @@ class FeatureSpace(nn.Module):
             averaged[:] = (SMOOTHING * own @ tokens.T).softmax(-1) @ tokens
         samples, identity = plain.double(), torch.eye(len(self.centre)).to(self.centre)
         moments = WHITENING * len(identity) * samples.T @ samples / len(samples) + identity
-        before = torch.linalg.matrix_power(self.whitener.double(), -2)
-        values, vectors = torch.linalg.eigh(before.lerp(moments, share))
+        values, vectors = torch.linalg.eigh(moments)
         self.whitener.copy_(vectors * values.rsqrt() @ vectors.T)
         whitened = unit(smooth @ self.whitener)
         self.words.copy_(_cluster(whitened, len(self.words), generator))

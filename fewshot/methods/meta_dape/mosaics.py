@@ -4,6 +4,7 @@ A class's few boxes come from very few scenes, and the backbone mixes a scene in
 Among other scenes, turned and rescaled, only the object itself stays the same.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from detectron2.config import CfgNode
 from PIL import Image, ImageEnhance
 
 from dape_d2.data.dataset import Dataset, Record, make_annotation, xyxy
@@ -22,8 +24,8 @@ from dape_d2.progress import track
 MIN_PIECE, MARGIN = 140, 1.3
 # The largest log factors on size, and on brightness, contrast and saturation.
 MAX_LOG_ZOOM, MAX_LOG_COLOUR = 0.35, 0.25
-# The share of pieces that keep their top at the top.
-UPRIGHT_SHARE = 0.3
+# Images that prediction would cut into tiles get a further mosaic for this many objects.
+OBJECTS_PER_MOSAIC = 8
 ATTEMPTS = 20
 
 
@@ -54,6 +56,7 @@ class _Planner:
     records: list[Record]
     objects: list[list[tuple[int, np.ndarray]]]
     zooms: list[float]
+    turned_share: float
     rng: np.random.Generator
 
     def fill(self, cell: Window) -> Iterator[Piece]:
@@ -63,7 +66,7 @@ class _Planner:
             members = self.objects[rng.integers(len(self.objects))]
             record, box = members[rng.integers(len(members))]
             zoom = self.zooms[record] * np.exp(rng.uniform(-MAX_LOG_ZOOM, MAX_LOG_ZOOM))
-            turned = rng.random() > UPRIGHT_SHARE
+            turned = rng.random() < self.turned_share
             turns = (rng.random() < 0.5, *(turned and rng.random() < 0.5 for _ in range(2)))
             order = slice(None, None, -1 if turns[2] else 1)
             size = (box[2:] - box[:2]).clip(1)[order]
@@ -88,10 +91,40 @@ class _Planner:
         yield Piece(record, cell, source, turns, colour)  # type: ignore[arg-type]
 
 
+def with_mosaics(shots: Dataset, cfg: CfgNode, folder: Path) -> Dataset:
+    """Add the mosaics that `cfg.ADAPT` asks for, as files in `folder`.
+
+    They take the place of images that prediction would cut into tiles.
+    """
+    if not cfg.ADAPT.MOSAIC_MEGAPIXELS:
+        return shots
+    tile_size, whole, tiled = cfg.TEST.TILE_SIZE, [], 0
+    for record in shots.records:
+        if _finest_window(record, tile_size) < max(record["height"], record["width"]):
+            tiled += len(record["annotations"])
+        else:
+            whole.append(record)
+    side = cfg.INPUT.MAX_SIZE_TRAIN
+    size = (side, min(*cfg.INPUT.MIN_SIZE_TRAIN, round(0.75 * side)))
+    count = math.ceil(
+        1e6 * cfg.ADAPT.MOSAIC_MEGAPIXELS / math.prod(size) + tiled / OBJECTS_PER_MOSAIC
+    )
+    mosaics = make_mosaics(
+        shots, count, size, folder, tile_size, cfg.ADAPT.MOSAIC_TURNS, max(cfg.SEED, 0)
+    )
+    return Dataset(shots.classes, [*mosaics, *whole], shots.class_ids)
+
+
 def make_mosaics(
-    dataset: Dataset, count: int, size: tuple[int, int], tile_size: int, seed: int, folder: Path
+    dataset: Dataset,
+    count: int,
+    size: tuple[int, int],
+    folder: Path,
+    tile_size: int = 0,
+    turned_share: float = 0.0,
+    seed: int = 0,
 ) -> list[Record]:
-    """Write `count` images of this (width, height) into `folder`.
+    """Write `count` images of this (width, height), whose objects are as large as in prediction.
 
     Each annotation's "source" is the id of the image that it comes from.
     """
@@ -102,7 +135,8 @@ def make_mosaics(
             if not annotation.get("iscrowd") and _area(box) > 0:
                 objects[annotation["category_id"]].append((index, box))
     zooms = [max(size) / _finest_window(record, tile_size) for record in dataset.records]
-    planner = _Planner(dataset.records, [*objects.values()], zooms, np.random.default_rng(seed))
+    rng = np.random.default_rng(seed)
+    planner = _Planner(dataset.records, [*objects.values()], zooms, turned_share, rng)
     pieces = defaultdict(list)
     for mosaic in range(count):
         for piece in planner.fill((0, 0, *size)):
@@ -134,7 +168,8 @@ def make_mosaics(
 
 def _finest_window(record: Record, tile_size: int) -> int:
     """The long side of the smallest part of the image that prediction will look at."""
-    windows = plan_windows(record["height"], record["width"], tile_size)
+    height, width = record["height"], record["width"]
+    windows = plan_windows(height, width, tile_size or max(height, width))
     return min(max(x1 - x0, y1 - y0) for x0, y0, x1, y1 in windows)
 
 

@@ -1,0 +1,18 @@
+# `dape adapt` on other kinds of image, or on many boxes: the whole head is trained.
+_BASE_: familiar.yaml
+META:
+  # The words are those of everyday photos.
+  WORD_WEIGHT: 0.0
+ADAPT:
+  # Such images all look somewhat like each of their classes.
+  DOUBT_LEVEL: 0.3
+  MOSAIC_MEGAPIXELS: 30.0
+  MOSAIC_TURNS: 0.7
+  ITER_PER_BOX: 0
+  EPOCHS: 4
+  MIN_ITER: 450
+  MAX_ITER: 0
+  IMS_PER_BATCH: 2
+  WAYS: 3
+  BASE_LR: 0.0006
+  LR_FACTORS: [[filters, 4.0]]
