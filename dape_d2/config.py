@@ -1,5 +1,6 @@
 """Config keys, and loading of config files."""
 
+import functools
 from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
@@ -124,21 +125,48 @@ def load_config(
     cfg = dape_defaults() if defaults is None else defaults.clone()
     # yacs reports unknown keys and wrong types through assorted built-in exceptions.
     try:
-        cfg.merge_from_file(str(path), allow_unsafe=False)
-    except (AssertionError, KeyError, TypeError, ValueError, OSError, yaml.YAMLError) as error:
+        loaded = CfgNode(CfgNode.load_yaml_with_base(str(path), allow_unsafe=False))
+        cfg.merge_from_other_cfg(_with_floats(loaded, cfg))
+    except (
+        AssertionError,
+        AttributeError,
+        KeyError,
+        TypeError,
+        ValueError,
+        OSError,
+        yaml.YAMLError,
+    ) as error:
         raise DapeError(f"{path}: {error}") from error
     try:
-        cfg.merge_from_list(list(overrides))
+        if len(overrides) % 2:
+            raise ValueError(f"{overrides[-1]} has no value.")
+        for key, value in zip(overrides[::2], overrides[1::2]):
+            wanted = functools.reduce(
+                lambda node, name: getattr(node, name, None), key.split("."), cfg
+            )
+            cfg.merge_from_list([key, float(value) if isinstance(wanted, float) else value])
     except (AssertionError, KeyError, ValueError) as error:
         raise DapeError(f"Bad KEY VALUE override: {error}") from error
     check_config(cfg)
     return cfg
 
 
+def _with_floats(loaded: CfgNode, defaults: CfgNode) -> CfgNode:
+    """yacs would refuse a 1 in the place of a 1.0."""
+    for key, value in loaded.items():
+        if isinstance(value, CfgNode) and isinstance(defaults.get(key), CfgNode):
+            _with_floats(value, defaults[key])
+        elif type(value) is int and isinstance(defaults.get(key), float):
+            loaded[key] = float(value)
+    return loaded
+
+
 def with_classes(cfg: CfgNode, classes: Sequence[str]) -> CfgNode:
     """A copy of the config for a model of these classes."""
     cfg = cfg.clone()
     cfg.defrost()
+    if list(classes) != list(cfg.MODEL.CLASS_NAMES):
+        cfg.MODEL.CLASS_IDS = []
     cfg.MODEL.CLASS_NAMES = list(classes)
     cfg.MODEL.NUM_CLASSES = len(classes)
     return cfg

@@ -42,7 +42,11 @@ def test_every_config_trains_and_predicts(name):
 
 @pytest.mark.parametrize(
     "name",
-    ["mask_lite.yaml", "adapt.yaml", *(f"fewshot/{method}_tiny.yaml" for method in METHODS[2:])],
+    [
+        "mask_lite.yaml",
+        "adapt/foreign.yaml",
+        *(f"fewshot/{method}_tiny.yaml" for method in METHODS[2:]),
+    ],
 )
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("counts", [(0, 0), (40, 1)])
@@ -60,3 +64,11 @@ def test_each_method_has_its_presets(method, preset):
         frozen = method_config(method, preset).MODEL.BACKBONE.NAME == "FrozenViT"
         assert frozen == (preset == "lite")
     assert callable(load_method(method).adapt)
+
+
+def test_a_whole_number_serves_where_a_float_is_wanted(tmp_path):
+    (file := tmp_path / "c.yaml").write_text(
+        f"_BASE_: {packaged_configs()}/tiny.yaml\nSOLVER:\n  BASE_LR: 1"
+    )
+    cfg = load_config(file, ["ADAPT.DOUBT_LEVEL", "0"])
+    assert (repr(cfg.SOLVER.BASE_LR), repr(cfg.ADAPT.DOUBT_LEVEL)) == ("1.0", "0.0")

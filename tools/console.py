@@ -17,6 +17,7 @@ def log_to_stderr() -> None:
     # It would log a traceback for errors that `command` reports.
     logging.getLogger("detectron2.engine.train_loop").setLevel(logging.CRITICAL)
     warnings.filterwarnings("ignore", message="pkg_resources is deprecated")
+    warnings.filterwarnings("ignore", message="torch.meshgrid")  # Detectron2's anchors
 
 
 @contextlib.contextmanager

@@ -13,6 +13,8 @@ from ..errors import DapeError
 from .dataset import Dataset, Record, class_name, finite, read_bytes, xywh
 
 OPTIONAL_FIELDS = ("area", "iscrowd", "difficult", "segmentation")
+# Of the files that DAPE writes for users to keep. They give it in "info", beside a "sampler".
+FORMAT_VERSION = 1
 FLAGS = {"false": 0, "true": 1, "": 0}
 
 
@@ -50,6 +52,9 @@ def plain_id(value: Any) -> int | str:
 def _parse(content: dict[str, Any], image_root: Path) -> Dataset:
     if not isinstance(content, dict):
         raise ValueError("expected an object with images, annotations and categories")
+    match content.get("info"):
+        case {"sampler": _, "format_version": int(version)} if version > FORMAT_VERSION:
+            raise ValueError(f"it has DAPE's format {version}. Upgrade DAPE")
     items = content.get("annotations") or []
     names = _class_names(content["categories"], items)
     labels = {id_: label for label, id_ in enumerate(names)}

@@ -1,8 +1,11 @@
 """A frozen backbone's features on disk, so that it sees each view of an image once."""
 
+import copy
 import logging
+import math
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from detectron2.config import CfgNode
 from detectron2.modeling import build_backbone
@@ -32,6 +35,14 @@ class FeatureCache:
     @property
     def full(self) -> bool:
         return self.free_bytes <= 0
+
+    def for_record(self, record: dict[str, Any]) -> "FeatureCache":
+        """A temporary image's features go to its "scratch" folder, and so vanish with it."""
+        if "scratch" not in record:
+            return self
+        cache = copy.copy(self)
+        cache.folder, cache.free_bytes = Path(record["scratch"]), math.inf
+        return cache
 
     def expect(self, pixels: int) -> None:
         """Images that will not all fit must leave half of the cache to test images and shots.

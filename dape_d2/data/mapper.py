@@ -113,7 +113,7 @@ class Mapper:
         if self.cache is None or self.masks:
             result["image"] = self._pixels(record, view)
         if self.cache is not None:
-            result["features"] = self.cache.get(
+            result["features"] = self.cache.for_record(record).get(
                 view.key(record), partial(self._pixels, record, view)
             )
         if self.is_train:
@@ -129,13 +129,12 @@ class Mapper:
             for record in records
             for start in self._flips(record)
             for view in (start.resize(size, self.max_size) for size in self.min_sizes)
-            if (key := view.key(record)) not in self.cache
+            if (key := view.key(record)) not in self.cache.for_record(record)
         ]
         self.cache.expect(sum(math.prod(view.size) for *_, view in missing))
         for key, record, view in track(missing, "Backbone features"):
-            if self.cache.full:
-                break
-            self.cache.get(key, partial(self._pixels, record, view))
+            if not (cache := self.cache.for_record(record)).full:
+                cache.get(key, partial(self._pixels, record, view))
 
     def _flips(self, record: Record) -> list[View]:
         view = View((record["height"], record["width"]))

@@ -57,9 +57,10 @@ def save_model(model: Any, cfg: CfgNode, folder: Path) -> None:
 def read_manifest(folder: Path) -> dict[str, Any]:
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
-    except (OSError, ValueError) as error:
+        newer = manifest["format_version"] > FORMAT_VERSION
+    except (OSError, KeyError, TypeError, ValueError) as error:
         raise DapeError(f"{folder} is not a complete model folder: {error}") from error
-    if manifest["format_version"] > FORMAT_VERSION:
+    if newer:
         raise DapeError(
             f"{folder} has model format {manifest['format_version']}, but this release reads up "
             f"to {FORMAT_VERSION}. Upgrade DAPE."

@@ -60,12 +60,12 @@ def adapt(
     logger.info("Learning %s", ", ".join(f"{n} ({k} boxes)" for n, k in dataset.counts().items()))
     classes, ids = _joint_classes(dataset, known)
     cfg, start = _plan(dataset, known, overrides)
+    cfg = with_classes(cfg, classes)
     cfg.SEED, cfg.MODEL.FOLDER, cfg.MODEL.CLASS_IDS = seed, "", ids
     with tempfile.TemporaryDirectory(prefix="dape-") as work:
         cfg.OUTPUT_DIR = work
         METHOD.adapt(cfg, start, dataset.including(classes).select(classes))
         model = load(Path(work, MODEL_FOLDER), ["MODEL.DEVICE", cfg.MODEL.DEVICE])
-    model.cfg = with_classes(model.cfg, classes)
     model.cfg.MODEL.FOLDER = ""
     return model
 

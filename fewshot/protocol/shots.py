@@ -9,14 +9,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dape_d2.data.coco import to_coco
+from dape_d2.data.coco import FORMAT_VERSION, to_coco
 from dape_d2.data.dataset import Dataset, Record, xyxy
 from dape_d2.errors import DapeError
 from dape_d2.files import hash_values, to_json, write_json
 
 from .benchmark import Benchmark
 
-FORMAT_VERSION = 1
 # Class name -> record index -> indices into its annotations.
 Index = dict[str, dict[int, list[int]]]
 

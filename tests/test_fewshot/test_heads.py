@@ -34,7 +34,7 @@ def test_a_head_is_small_knows_only_its_classes_and_follows_the_recipe(head):
     for key in ("CLASS_NAMES", "NUM_CLASSES", "FOLDER"):
         stored.MODEL[key] = recipe.MODEL[key]
     assert same_base_recipe(stored, recipe)
-    assert "/work/" not in (head / "config.yaml").read_text()
+    assert "/" not in (head / "config.yaml").read_text()
 
 
 @pytest.mark.parametrize(

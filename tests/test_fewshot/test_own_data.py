@@ -6,20 +6,20 @@ import pytest
 import torch
 from builders import BRIEF, SMALL_MAPS, config, random_model
 from PIL import Image
-from scipy.ndimage import find_objects, label
 from torch.testing import assert_close
 from typer.testing import CliRunner
 
 import fewshot
 from dape_d2 import DapeError
 from dape_d2.data.coco import to_coco
-from dape_d2.data.dataset import Dataset, make_annotation, xyxy
+from dape_d2.data.dataset import Dataset, make_annotation
 from dape_d2.engine.trainer import Trainer
 from dape_d2.weights import read_weights, save_model
 from dape_tools.cli import app
+from fewshot.config import load_config
+from fewshot.methods.meta_dape.maps.space import unit
 from fewshot.own_data.export import export_onnx
-from fewshot.methods.meta_dape.mosaics import make_mosaics
-from fewshot.own_data.settings import settings_for
+from fewshot.own_data.settings import FAMILIAR, FOREIGN, recipe_for, settings_for
 
 TRAINING = [*BRIEF, "INPUT.MAX_SIZE_TRAIN", "128", "INPUT.MAX_SIZE_TEST", "128"]
 FEW_MOSAICS = ["ADAPT.MOSAIC_MEGAPIXELS", "0.03"]
@@ -102,8 +102,8 @@ def test_mistakes_are_named_before_any_training(shapes, data, tmp_path):
         export_onnx(tmp_path / "dape", tmp_path / "dape.onnx")
 
 
-def scene(side, box, file=""):
-    record = {"file_name": str(file), "image_id": 1, "height": side, "width": side}
+def scene(side, box):
+    record = {"file_name": "", "image_id": 1, "height": side, "width": side}
     return Dataset(("a",), [record | {"annotations": [make_annotation(box, 0)]}])
 
 
@@ -117,23 +117,21 @@ def test_small_objects_get_larger_inputs_and_then_tiles(side, size, shown, tile)
     assert (settings["INPUT.MAX_SIZE_TEST"], settings["TEST.TILE_SIZE"]) == (str(shown), str(tile))
 
 
-@pytest.mark.parametrize(("tile", "zoom"), [(900, 0.5), (300, 1.5)])
-def test_a_mosaics_boxes_frame_the_same_pixels_at_the_scale_of_prediction(tmp_path, tile, zoom):
-    pixels = np.zeros((900, 900, 3), np.uint8)
-    pixels[10:70, 500:520] = 255
-    Image.fromarray(pixels).save(tmp_path / "large.png")
-    dataset = scene(900, [500, 10, 520, 70], tmp_path / "large.png")
-    boxes = []
-    for mosaic in make_mosaics(dataset, 8, (450, 340), tmp_path, tile, turned_share=1):
-        bright = np.array(Image.open(mosaic["file_name"]))[..., 0] > 100
-        spots = [(x.start, y.start, x.stop, y.stop) for y, x in find_objects(label(bright)[0])]
-        own = np.array([xyxy(annotation) for annotation in mosaic["annotations"]])
-        assert mosaic["sources"] == [1] * len(spots)
-        assert np.abs(own[:, None] - spots).max(-1).min(0).max() <= 1.5
-        boxes += [*own]
-    sides = np.array(boxes)[:, 2:] - np.array(boxes)[:, :2]
-    assert {*sides.argmax(1)} == {0, 1}
-    assert np.median(sides.max(1)) == pytest.approx(60 * zoom, rel=0.25)
+def test_only_a_few_boxes_of_familiar_things_spare_the_shared_weights(shapes, options, tmp_path):
+    cfg, few = load_config(FAMILIAR, options), Dataset(shapes.classes, shapes.records[:10])
+    model = fewshot.load(cfg.MODEL.WEIGHTS)
+    model.model.bank.clear()
+    few = few.select(model.classes)
+    model.model.before_training(cfg, few)
+    supports = model.model.bank.supports[:, 0][model.model.bank.filled]
+    many = Dataset(few.classes, few.records * 100)
+    words = {"known": unit(supports @ model.model.space.whitener), "odd": unit(torch.randn(1, 64))}
+    for name, vectors in words.items():
+        model.model.space.words.zero_()[: len(vectors)] = vectors
+        model.save(tmp_path / name)
+    assert recipe_for(cfg, tmp_path / "known", few) == FAMILIAR
+    assert recipe_for(cfg, tmp_path / "known", many) == FOREIGN
+    assert recipe_for(cfg, tmp_path / "odd", few) == FOREIGN
 
 
 def test_onnx_runtime_matches_pytorch_at_any_size(shapes, data, options, tmp_path):

@@ -161,6 +161,7 @@ def make_mosaics(
                 "height": size[1],
                 "annotations": boxes,
                 "sources": [box["source"] for box in boxes],
+                "scratch": str(folder),
             }
         )
     return records

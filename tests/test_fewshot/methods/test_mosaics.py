@@ -1,0 +1,55 @@
+import numpy as np
+import pytest
+from builders import SMALL_MAPS, config
+from PIL import Image
+from scipy.ndimage import find_objects, label
+
+from dape_d2.data.dataset import Dataset, make_annotation, xyxy
+from dape_d2.data.mapper import Mapper
+from dape_d2.files import cache_root
+from fewshot.methods.meta_dape.maps.bank import bank_records
+from fewshot.methods.meta_dape.mosaics import make_mosaics, with_mosaics
+
+
+@pytest.fixture
+def dataset(tmp_path):
+    """One white bar on black."""
+    pixels = np.zeros((900, 900, 3), np.uint8)
+    pixels[10:70, 500:520] = 255
+    Image.fromarray(pixels).save(file := tmp_path / "large.png")
+    record = {"file_name": str(file), "image_id": 1, "height": 900, "width": 900}
+    return Dataset(("a",), [record | {"annotations": [make_annotation([500, 10, 520, 70], 0)]}])
+
+
+def lite(*overrides):
+    few = ("ADAPT.MOSAIC_MEGAPIXELS", 0.1)
+    return config(*SMALL_MAPS, *few, *overrides, name="fewshot/meta-dape_lite.yaml")
+
+
+@pytest.mark.parametrize(("tile", "zoom"), [(900, 0.5), (300, 1.5)])
+def test_boxes_frame_their_pixels_at_the_scale_of_prediction(dataset, tmp_path, tile, zoom):
+    boxes = []
+    for mosaic in make_mosaics(dataset, 8, (450, 340), tmp_path, tile, turned_share=1):
+        bright = np.array(Image.open(mosaic["file_name"]))[..., 0] > 100
+        spots = [(x.start, y.start, x.stop, y.stop) for y, x in find_objects(label(bright)[0])]
+        own = np.array([xyxy(annotation) for annotation in mosaic["annotations"]])
+        assert mosaic["sources"] == [1] * len(spots)
+        assert np.abs(own[:, None] - spots).max(-1).min(0).max() <= 1.5
+        boxes += [*own]
+    sides = np.array(boxes)[:, 2:] - np.array(boxes)[:, :2]
+    assert {*sides.argmax(1)} == {0, 1}
+    assert np.median(sides.max(1)) == pytest.approx(60 * zoom, rel=0.25)
+
+
+@pytest.mark.parametrize(("tile", "suffixes"), [(0, {"png"}), (100, {"bmp"})])
+def test_supports_come_from_mosaics_only_for_tiled_images(dataset, tmp_path, tile, suffixes):
+    supports = bank_records(with_mosaics(dataset, lite("TEST.TILE_SIZE", tile), tmp_path), [0])
+    assert {record["file_name"][-3:] for record in supports} == suffixes
+    assert {record["image_id"] for record in supports} == {1}
+
+
+def test_mosaics_leave_nothing_in_the_users_cache(dataset, tmp_path):
+    records = with_mosaics(dataset, lite(), tmp_path).records
+    Mapper.from_config(lite(), is_train=True).fill_cache(records)
+    assert len([*cache_root().rglob("*.safetensors")]) == 1
+    assert len([*tmp_path.glob("*.safetensors")]) == len(records) - 1 > 0
