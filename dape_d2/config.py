@@ -145,7 +145,7 @@ def load_config(
                 lambda node, name: getattr(node, name, None), key.split("."), cfg
             )
             cfg.merge_from_list([key, float(value) if isinstance(wanted, float) else value])
-    except (AssertionError, KeyError, ValueError) as error:
+    except (AssertionError, KeyError, TypeError, ValueError) as error:
         raise DapeError(f"Bad KEY VALUE override: {error}") from error
     check_config(cfg)
     return cfg

@@ -1,6 +1,7 @@
 """Checks of config values that would otherwise fail late or go wrong silently."""
 
 import functools
+import math
 import re
 from typing import Any
 
@@ -43,6 +44,12 @@ def require_positive(cfg: CfgNode, *keys: str) -> None:
             raise DapeError(f"{key} is {_value(cfg, key)}, but must be positive.")
 
 
+def require_not_negative(cfg: CfgNode, *keys: str) -> None:
+    for key in keys:
+        if not 0 <= _value(cfg, key) < math.inf:
+            raise DapeError(f"{key} is {_value(cfg, key)}, but must be zero or more.")
+
+
 def require_multiple(cfg: CfgNode, key: str, *divisors: int) -> None:
     require_positive(cfg, key)
     if any(_value(cfg, key) % divisor for divisor in divisors):
@@ -57,6 +64,7 @@ def require_choice(cfg: CfgNode, key: str, choices: list[str]) -> None:
 
 def check_config(cfg: CfgNode) -> None:
     require_positive(cfg, *POSITIVE)
+    require_not_negative(cfg, "TEST.TILE_SIZE", "TEST.SCORE_THRESH")
     for key, choices in CHOICES.items():
         require_choice(cfg, key, choices)
     require_choice(cfg, "MODEL.META_ARCHITECTURE", [name for name, _ in META_ARCH_REGISTRY])

@@ -4,7 +4,13 @@ from detectron2.config import CfgNode
 from detectron2.modeling import META_ARCH_REGISTRY
 
 from dape_d2.errors import DapeError
-from dape_d2.validation import CHOICES, require_choice, require_multiple, require_positive
+from dape_d2.validation import (
+    CHOICES,
+    require_choice,
+    require_multiple,
+    require_not_negative,
+    require_positive,
+)
 
 from .methods.coco_rcnn.model import REGULARISERS
 from .methods.meta_dape import MetaDAPEOnMaps
@@ -15,10 +21,15 @@ POSITIVE = [
     *(f"SPARSE_RCNN.{key}" for key in ("NUM_PROPOSALS", "NUM_HEADS", "DYNAMIC_DIM", "RESOLUTION")),
     *("SPARSE_RCNN.ATTENTION_HEADS", "COCO_RCNN.TEMPERATURE", "COCO_RCNN.PROJECTION_DIM"),
 ]
+NOT_NEGATIVE = [
+    *(f"ADAPT.{key}" for key in ("MOSAIC_MEGAPIXELS", "MOSAIC_TURNS", "DOUBT_LEVEL", "MAX_ITER")),
+    *("META.WORD_WEIGHT", "COCO_RCNN.NEGATIVES"),
+]
 
 
 def check_fewshot_config(cfg: CfgNode) -> None:
     require_positive(cfg, *POSITIVE)
+    require_not_negative(cfg, *NOT_NEGATIVE)
     architecture = META_ARCH_REGISTRY.get(cfg.MODEL.META_ARCHITECTURE)
     if cfg.ADAPT.MIN_ITER or not getattr(architecture, "learns_without_steps", False):
         require_positive(cfg, "ADAPT.MIN_ITER")
@@ -30,5 +41,3 @@ def check_fewshot_config(cfg: CfgNode) -> None:
         cfg.MODEL.BACKBONE.NAME != "FrozenViT" or cfg.MODEL.DAPE.NUM_LEVELS != 2
     ):
         raise DapeError("MetaDAPEOnMaps needs the backbone FrozenViT and MODEL.DAPE.NUM_LEVELS 2.")
-    if cfg.COCO_RCNN.NEGATIVES < 0:
-        raise DapeError(f"COCO_RCNN.NEGATIVES is {cfg.COCO_RCNN.NEGATIVES}, but counts encodings.")

@@ -3,6 +3,7 @@
 import logging
 import tempfile
 from collections.abc import Sequence
+from operator import attrgetter
 from pathlib import Path
 
 from detectron2.config import CfgNode
@@ -22,6 +23,12 @@ from ..methods.meta_dape import METHOD, MetaDAPEOnMaps
 from ..protocol.benchmark import Benchmark, Part
 from ..protocol.shots import ExactSampler, Request
 from .settings import FAMILIAR, recipe_for, settings_for
+
+LIMITS = ("MODEL.DAPE.NUM_QUERIES", "META.TEST_WAYS", "TEST.DETECTIONS_PER_IMAGE")
+# Keys that would have no effect, and what to use in their place.
+SUPERSEDED = {"SEED": "--seed", "SOLVER.MAX_ITER": "ADAPT.MIN_ITER and ADAPT.MAX_ITER"} | {
+    f"SOLVER.{key}": f"ADAPT.{key}" for key in ("BASE_LR", "IMS_PER_BATCH", "LR_FACTORS")
+}
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +57,9 @@ def adapt(
         base: a model to add the new classes to. What it knows stays as it is.
         overrides: alternating config keys and values.
     """
+    for key in overrides[::2]:
+        if key in SUPERSEDED:
+            raise DapeError(f"{key} has no effect here. Use {SUPERSEDED[key]}.")
     known = load_model_config(base, overrides) if base else None
     if known and MetaDAPEOnMaps.__name__ != known.MODEL.META_ARCHITECTURE:
         raise DapeError(f"{base} cannot take on classes: it is not a model that adapt made.")
@@ -77,6 +87,8 @@ def _plan(
     settings = [*settings_for(dataset), *overrides]
     familiar = load_config(FAMILIAR, settings)
     start = Path(known.MODEL.FOLDER if known else familiar.MODEL.WEIGHTS or GENERAL_HEAD)
+    if known:
+        _make_room(known, familiar, overrides[::2])
     recipe = recipe_for(known or familiar, start, dataset)
     logger.info("Training by %s", recipe)
     cfg = load_config(recipe, settings)
@@ -88,6 +100,14 @@ def _plan(
         KEEP_KNOWN=True, BASE_LR=familiar.ADAPT.BASE_LR, LR_FACTORS=familiar.ADAPT.LR_FACTORS
     )
     return known, start
+
+
+def _make_room(known: CfgNode, wanted: CfgNode, overridden: Sequence[str]) -> None:
+    """Raise a base model's limits to what the new data needs."""
+    for key in LIMITS:
+        if key not in overridden:
+            known.merge_from_list([key, max(attrgetter(key)(known), attrgetter(key)(wanted))])
+    known.TEST.TILE_SIZE = known.TEST.TILE_SIZE or wanted.TEST.TILE_SIZE
 
 
 def _learnable(dataset: Dataset, data: str | Path, known: Sequence[str]) -> Dataset:

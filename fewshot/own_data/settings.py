@@ -1,6 +1,8 @@
 """The settings that follow from a user's data: how large to show it, and what to train."""
 
 import math
+import statistics
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +16,7 @@ from dape_d2.engine.tiling import MIN_TILES_ACROSS
 from dape_d2.weights import load_weights
 
 from ..methods.meta_dape.maps.bank import EMPTY
+from ..methods.meta_dape.mosaics import is_tiled
 
 FAMILIAR, FOREIGN = "adapt/familiar.yaml", "adapt/foreign.yaml"
 PATCH = 14
@@ -31,7 +34,9 @@ FEW_BOXES = 30
 
 def recipe_for(cfg: CfgNode, start: Path, dataset: Dataset) -> str:
     """The name of the config by which the model in `start` should learn the data."""
-    if np.mean([*dataset.counts().values()]) > FEW_BOXES:
+    # A tiled image's objects are too small to be judged in the whole of it.
+    tiled = any(is_tiled(record, cfg.TEST.TILE_SIZE) for record in dataset.records)
+    if tiled or np.mean([*dataset.counts().values()]) > FEW_BOXES:
         return FOREIGN
     cfg = with_classes(cfg, dataset.classes)
     cfg.MODEL.FOLDER, cfg.ADAPT.KEEP_KNOWN = "", False
@@ -47,17 +52,19 @@ def settings_for(dataset: Dataset) -> list[str]:
     sizes: dict[int, list[float]] = {}
     crowd = 1
     for record in dataset.records:
-        labels = [annotation["category_id"] for annotation in record["annotations"]]
-        crowd = max(crowd, *np.bincount(labels).tolist())
-        for label, (x0, y0, x1, y1) in zip(labels, map(xyxy, record["annotations"])):
-            side = math.sqrt(max(x1 - x0, 1) * max(y1 - y0, 1))
-            sizes.setdefault(label, []).append(side / max(record["height"], record["width"]))
-    wanted = OBJECT_TOKENS * PATCH / min(np.median(shares) for shares in sizes.values())
+        plain = [a for a in record["annotations"] if not a.get("iscrowd")]
+        labels = [annotation["category_id"] for annotation in plain]
+        crowd = max([crowd, *Counter(labels).values()])
+        for label, (x0, y0, x1, y1) in zip(labels, map(xyxy, plain)):
+            if min(x1 - x0, y1 - y0) > 1:  # not a stray click
+                side = math.sqrt((x1 - x0) * (y1 - y0))
+                sizes.setdefault(label, []).append(side / max(record["height"], record["width"]))
+    wanted = OBJECT_TOKENS * PATCH / min(map(statistics.median, sizes.values()), default=1)
     side = PATCH * round(np.clip(wanted, *SIDES) / PATCH)
-    shapes = np.sort([(record["height"], record["width"]) for record in dataset.records])
+    long_side = statistics.median(max(r["height"], r["width"]) for r in dataset.records)
     # Only where objects would stay far too small do tiles repay their cost.
     tiles_across = wanted / side if wanted > MIN_TILES_ACROSS * side else 1
-    tile = max(round(np.median(shapes[:, 1]) / tiles_across), SIDES[0])
+    tile = max(round(long_side / tiles_across), SIDES[0])
     settings = {
         "INPUT.MIN_SIZE_TRAIN": [side],
         "INPUT.MAX_SIZE_TRAIN": side,

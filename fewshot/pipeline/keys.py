@@ -47,19 +47,24 @@ def config_keys(cfg: CfgNode) -> ConfigKeys:
     files = [(model, "WEIGHTS"), (model, "FOLDER"), (model["TIMM"], "FILE")]
     for node, key in [*files, (settings["COCO_RCNN"], "ENCODER_FILE")]:
         node[key] = node[key] and hash_file(weights_file(Path(node[key])))
-    on_cpu = cfg.clone()  # planning needs no GPU
-    on_cpu.MODEL.DEVICE = "cpu"
-    backbone = frozen_backbone(on_cpu)
-    shared = (dape_d2.__version__, backbone and backbone.weights_hash)
+    shared = (dape_d2.__version__, backbone_hash(cfg))
     # Methods with the same base architecture share its training, whatever their own sections hold.
     architecture = META_ARCH_REGISTRY.get(cfg.MODEL.META_ARCHITECTURE)
     adaptation = tuple(name for name in METHOD_SECTIONS if name not in architecture.config_sections)
     return ConfigKeys(
-        *(
-            hash_values(shared, _without(settings, later))
-            for later in (TESTING + adaptation, TESTING, ())
-        )
+        base=hash_values(shared, _without(settings, TESTING + adaptation)),
+        # Mosaics show objects at the scale of the tiles.
+        adaptation=hash_values(shared, _without(settings, TESTING), cfg.TEST.TILE_SIZE),
+        testing=hash_values(shared, settings),
     )
+
+
+def backbone_hash(cfg: CfgNode) -> str | None:
+    """That of a frozen backbone's weights."""
+    on_cpu = cfg.clone()  # planning needs no GPU
+    on_cpu.MODEL.DEVICE = "cpu"
+    backbone = frozen_backbone(on_cpu)
+    return backbone.weights_hash if backbone else None
 
 
 def same_base_recipe(cfg: CfgNode, other: CfgNode) -> bool:

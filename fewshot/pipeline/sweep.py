@@ -11,7 +11,7 @@ from detectron2.config import CfgNode
 
 from dape_d2.errors import DapeError
 from dape_d2.files import hash_file, hash_values
-from dape_d2.weights import weights_file
+from dape_d2.weights import read_manifest, weights_file
 
 from ..config import method_config
 from ..heads import RECIPE, shipped_head
@@ -22,7 +22,7 @@ from ..protocol.shots import Request, Sampler
 from ..report.record import FAILURE_FILE, RECORD_FILE, Conditions, Failure, Outcome, Result
 from . import steps
 from .jobs import Executor, Job
-from .keys import config_keys, same_base_recipe
+from .keys import backbone_hash, config_keys, same_base_recipe
 from .leaks import refuse_leaked_classes
 from .local import Local
 from .stage import Stage
@@ -124,10 +124,13 @@ class Sweep:
     def _shipped_head(self, method: str, cfg: CfgNode, split: int) -> Path | None:
         """The packaged base model, unless an override asks for another one."""
         benchmark = self.benchmark
-        if benchmark.family and (method, self.preset) == RECIPE and not self.retrain:
-            head = shipped_head(benchmark.name, split)
-            return head if same_base_recipe(cfg, method_config(*RECIPE)) else None
-        return None
+        if self.retrain or not benchmark.family or (method, self.preset) != RECIPE:
+            return None
+        head = shipped_head(benchmark.name, split)
+        if not (head and same_base_recipe(cfg, method_config(*RECIPE))):
+            return None
+        other = cfg.MODEL.TIMM.FILE and backbone_hash(cfg) != read_manifest(head)["backbone_hash"]
+        return None if other else head
 
     def _plan(
         self, name: str, cfg: CfgNode, split: int, shot_files: Sequence[dict[str, Any]]

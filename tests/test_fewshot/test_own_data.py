@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from builders import BRIEF, SMALL_MAPS, config, random_model
+from builders import CPU_FP32, SMALL_MAPS, config, random_model
 from PIL import Image
 from torch.testing import assert_close
 from typer.testing import CliRunner
@@ -21,8 +21,8 @@ from fewshot.methods.meta_dape.maps.space import unit
 from fewshot.own_data.export import export_onnx
 from fewshot.own_data.settings import FAMILIAR, FOREIGN, recipe_for, settings_for
 
+BRIEF = [*CPU_FP32, "ADAPT.MAX_ITER", "2", "ADAPT.MOSAIC_MEGAPIXELS", "0.03"]
 TRAINING = [*BRIEF, "INPUT.MAX_SIZE_TRAIN", "128", "INPUT.MAX_SIZE_TEST", "128"]
-FEW_MOSAICS = ["ADAPT.MOSAIC_MEGAPIXELS", "0.03"]
 
 
 def write(dataset, classes, file, ids):
@@ -40,9 +40,10 @@ def options(shapes, tmp_path_factory):
     """Overrides that put a small, briefly trained head in the place of the packaged one."""
     folder = tmp_path_factory.mktemp("head")
     cfg = config(*SMALL_MAPS, *TRAINING, "OUTPUT_DIR", folder, name="fewshot/meta-dape_lite.yaml")
+    cfg.SOLVER.MAX_ITER = 3
     cfg.DATALOADER.FEATURE_CACHE_GB = cfg.DATALOADER.NUM_WORKERS = 0
     Trainer(cfg, shapes.select(shapes.classes[:3])).train()
-    return [*SMALL_MAPS, *TRAINING, *FEW_MOSAICS, "MODEL.WEIGHTS", str(folder / "model")]
+    return [*SMALL_MAPS, *TRAINING, "MODEL.WEIGHTS", str(folder / "model")]
 
 
 @pytest.fixture
@@ -79,8 +80,9 @@ def test_the_command_repeats_and_never_overwrites(data, options, tmp_path):
 def test_added_classes_leave_the_old_ones_as_they_were(shapes, data, options, tmp_path):
     fewshot.adapt(data, shots=2, overrides=options).save(tmp_path / "old")
     more = write(shapes, shapes.classes[4:7], tmp_path / "more.json", [1, 7, 8])
-    grown = fewshot.adapt(more, shots=2, base=tmp_path / "old", overrides=BRIEF + FEW_MOSAICS)
+    grown = fewshot.adapt(more, shots=2, base=tmp_path / "old", overrides=BRIEF)
     assert (grown.classes, grown.class_ids) == (shapes.classes[2:7], (0, 7, 42, 43, 44))
+    assert grown.cfg.MODEL.DAPE.NUM_QUERIES == 48
     old, new = read_weights(tmp_path / "old").tensors, grown.model.state_dict()
     assert new["encoder.filters"][3:].any()
     assert new.pop("learning").tolist() == [False] * 3 + [True] * 2
@@ -95,6 +97,8 @@ def test_mistakes_are_named_before_any_training(shapes, data, tmp_path):
         fewshot.adapt(data, shots=999)
     with pytest.raises(DapeError, match=r"empty\.json has no usable box"):
         fewshot.adapt(write(shapes, [], tmp_path / "empty.json", []))
+    with pytest.raises(DapeError, match=r"Use ADAPT\.BASE_LR"):
+        fewshot.adapt(data, overrides=["SOLVER.BASE_LR", "0.1"])
     save_model(random_model(config()), config(), tmp_path / "dape")
     with pytest.raises(DapeError, match="cannot take on classes"):
         fewshot.adapt(data, base=tmp_path / "dape")
@@ -103,8 +107,12 @@ def test_mistakes_are_named_before_any_training(shapes, data, tmp_path):
 
 
 def scene(side, box):
+    """One object and two stray clicks."""
     record = {"file_name": "", "image_id": 1, "height": side, "width": side}
-    return Dataset(("a",), [record | {"annotations": [make_annotation(box, 0)]}])
+    return Dataset(
+        ("a",),
+        [record | {"annotations": [make_annotation(b, 0) for b in (box, *[[5, 5, 6, 5]] * 2)]}],
+    )
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from pathlib import Path
 from detectron2.config import CfgNode
 
 from dape_d2.data.dataset import Dataset
+from dape_d2.errors import DapeError
 from dape_d2.weights import read_manifest
 
 from ..finetune import Finetune
@@ -19,6 +20,8 @@ class Meta(Finetune):
         if cfg.ADAPT.KEEP_KNOWN:
             known = read_manifest(base_model)["classes"]
             new = [name for name in shots.classes if name not in known]
+            if not new:
+                raise DapeError(f"{base_model} knows every class, and ADAPT.KEEP_KNOWN is set.")
             pairs = zip(shots.records, shots.select(new).records)
             shots = Dataset(shots.classes, [record for record, own in pairs if own["annotations"]])
             # Decay would wear away what is kept.

@@ -25,8 +25,9 @@ MIN_PIECE, MARGIN = 140, 1.3
 # The largest log factors on size, and on brightness, contrast and saturation.
 MAX_LOG_ZOOM, MAX_LOG_COLOUR = 0.35, 0.25
 # Images that prediction would cut into tiles get a further mosaic for this many objects.
-OBJECTS_PER_MOSAIC = 8
+OBJECTS_PER_MOSAIC, MAX_FURTHER_MOSAICS = 8, 400
 ATTEMPTS = 20
+TURNS = Image.Transpose.FLIP_LEFT_RIGHT, Image.Transpose.FLIP_TOP_BOTTOM, Image.Transpose.TRANSPOSE
 
 
 class Piece(NamedTuple):
@@ -34,7 +35,7 @@ class Piece(NamedTuple):
     Attributes:
         cell: where it goes in the mosaic.
         source: the (x0, y0, x1, y1) that it shows of the record's image. It may reach outside.
-        turns: whether it is mirrored left to right, then top to bottom, then about its diagonal.
+        turns: which of `TURNS` it undergoes, in that order.
         colour: factors on brightness, contrast and saturation.
     """
 
@@ -45,27 +46,33 @@ class Piece(NamedTuple):
     colour: np.ndarray
 
 
+class _Object(NamedTuple):
+    """A (4,) box in a record, and the factor by which prediction resizes it."""
+
+    record: int
+    box: np.ndarray
+    zoom: float
+
+
 @dataclass(frozen=True)
 class _Planner:
-    """
-    Attributes:
-        objects: for each class, its record indices and (4,) boxes.
-        zooms: for each record, the factor by which prediction resizes it.
-    """
-
     records: list[Record]
-    objects: list[list[tuple[int, np.ndarray]]]
-    zooms: list[float]
+    objects_by_class: list[list[_Object]]
     turned_share: float
     rng: np.random.Generator
 
-    def fill(self, cell: Window) -> Iterator[Piece]:
-        """Halve the cell for as long as the object drawn for it would still fit."""
+    def fill(self, cell: Window, wanted: int | None = None) -> Iterator[Piece]:
+        """Halve the cell for as long as the object drawn for it would still fit.
+
+        Args:
+            wanted: that object's class; by default, any.
+        """
         rng, sides = self.rng, np.subtract(cell[2:], cell[:2])
         for _ in range(ATTEMPTS):
-            members = self.objects[rng.integers(len(self.objects))]
-            record, box = members[rng.integers(len(members))]
-            zoom = self.zooms[record] * np.exp(rng.uniform(-MAX_LOG_ZOOM, MAX_LOG_ZOOM))
+            label = rng.integers(len(self.objects_by_class)) if wanted is None else wanted
+            members = self.objects_by_class[label]
+            record, box, zoom = members[rng.integers(len(members))]
+            zoom *= np.exp(rng.uniform(-MAX_LOG_ZOOM, MAX_LOG_ZOOM))
             turned = rng.random() < self.turned_share
             turns = (rng.random() < 0.5, *(turned and rng.random() < 0.5 for _ in range(2)))
             order = slice(None, None, -1 if turns[2] else 1)
@@ -98,17 +105,17 @@ def with_mosaics(shots: Dataset, cfg: CfgNode, folder: Path) -> Dataset:
     """
     if not cfg.ADAPT.MOSAIC_MEGAPIXELS:
         return shots
-    tile_size, whole, tiled = cfg.TEST.TILE_SIZE, [], 0
+    tile_size, whole, tiled = cfg.TEST.TILE_SIZE, [], []
     for record in shots.records:
-        if _finest_window(record, tile_size) < max(record["height"], record["width"]):
-            tiled += len(record["annotations"])
+        if is_tiled(record, tile_size):
+            tiled += [annotation["category_id"] for annotation in record["annotations"]]
         else:
             whole.append(record)
     side = cfg.INPUT.MAX_SIZE_TRAIN
     size = (side, min(*cfg.INPUT.MIN_SIZE_TRAIN, round(0.75 * side)))
-    count = math.ceil(
-        1e6 * cfg.ADAPT.MOSAIC_MEGAPIXELS / math.prod(size) + tiled / OBJECTS_PER_MOSAIC
-    )
+    count = math.ceil(1e6 * cfg.ADAPT.MOSAIC_MEGAPIXELS / math.prod(size))
+    count += min(len(tiled) // OBJECTS_PER_MOSAIC, MAX_FURTHER_MOSAICS)
+    count = max(count, len(shots.classes) if tiled else 0)
     mosaics = make_mosaics(
         shots, count, size, folder, tile_size, cfg.ADAPT.MOSAIC_TURNS, max(cfg.SEED, 0)
     )
@@ -126,20 +133,20 @@ def make_mosaics(
 ) -> list[Record]:
     """Write `count` images of this (width, height), whose objects are as large as in prediction.
 
-    Each annotation's "source" is the id of the image that it comes from.
+    The classes take turns to lead an image, so none is left out if `count` is at least their
+    number. Each annotation's "source" is the id of the image that it comes from.
     """
-    objects = defaultdict(list)
-    for index, record in enumerate(dataset.records):
-        for annotation in record["annotations"]:
-            box = np.clip(xyxy(annotation), 0, [record["width"], record["height"]] * 2)
-            if not annotation.get("iscrowd") and _area(box) > 0:
-                objects[annotation["category_id"]].append((index, box))
-    zooms = [max(size) / _finest_window(record, tile_size) for record in dataset.records]
+    objects, labelled = defaultdict(list), [_labelled(record) for record in dataset.records]
+    for index, (record, (boxes, labels)) in enumerate(zip(dataset.records, labelled)):
+        *finer, whole = _window_sides(record, tile_size)
+        for box, label in zip(boxes, labels.tolist()):
+            window = next((side for side in finer if side > 2 * max(box[2:] - box[:2])), whole)
+            objects[label].append(_Object(index, box, max(size) / window))
     rng = np.random.default_rng(seed)
-    planner = _Planner(dataset.records, [*objects.values()], zooms, turned_share, rng)
+    planner = _Planner(dataset.records, [*objects.values()], turned_share, rng)
     pieces = defaultdict(list)
     for mosaic in range(count):
-        for piece in planner.fill((0, 0, *size)):
+        for piece in planner.fill((0, 0, *size), mosaic % len(objects)):
             pieces[piece.record].append((mosaic, piece))
 
     canvases = [Image.new("RGB", size) for _ in range(count)]
@@ -149,9 +156,9 @@ def make_mosaics(
         image = Image.fromarray(read_image(record))
         for mosaic, piece in pieces[index]:
             canvases[mosaic].paste(_pixels(image, piece), piece.cell[:2])
-            annotations[mosaic] += _annotations(record, piece)
+            annotations[mosaic] += _annotations(*labelled[index], piece, record["image_id"])
     records = []
-    for mosaic, (canvas, boxes) in enumerate(zip(canvases, annotations)):
+    for mosaic, (canvas, own) in enumerate(zip(canvases, annotations)):
         canvas.save(file := folder / f"{mosaic}.bmp")
         records.append(
             {
@@ -159,52 +166,65 @@ def make_mosaics(
                 "image_id": file.name,
                 "width": size[0],
                 "height": size[1],
-                "annotations": boxes,
-                "sources": [box["source"] for box in boxes],
+                "annotations": own,
+                "sources": [annotation["source"] for annotation in own],
                 "scratch": str(folder),
             }
         )
     return records
 
 
-def _finest_window(record: Record, tile_size: int) -> int:
-    """The long side of the smallest part of the image that prediction will look at."""
+def is_tiled(record: Record, tile_size: int) -> bool:
+    return len(_window_sides(record, tile_size)) > 1
+
+
+def _window_sides(record: Record, tile_size: int) -> list[int]:
+    """The long sides of the parts of the image that prediction will look at, smallest first."""
     height, width = record["height"], record["width"]
     windows = plan_windows(height, width, tile_size or max(height, width))
-    return min(max(x1 - x0, y1 - y0) for x0, y0, x1, y1 in windows)
+    return sorted({max(x1 - x0, y1 - y0) for x0, y0, x1, y1 in windows})
+
+
+def _labelled(record: Record) -> tuple[np.ndarray, np.ndarray]:
+    """The (n, 4) boxes that have an area within the image, and their (n,) classes."""
+    plain = [annotation for annotation in record["annotations"] if not annotation.get("iscrowd")]
+    boxes = np.reshape([*map(xyxy, plain)], (-1, 4))
+    boxes = boxes.clip(0, [record["width"], record["height"]] * 2)
+    kept = _areas(boxes) > 0
+    return boxes[kept], np.array([annotation["category_id"] for annotation in plain], int)[kept]
 
 
 def _pixels(image: Image.Image, piece: Piece) -> Image.Image:
-    part, (x0, y0, x1, y1) = image.crop(tuple(piece.source.tolist())), piece.cell
-    ways = Image.Transpose
-    for way, chosen in zip(
-        (ways.FLIP_LEFT_RIGHT, ways.FLIP_TOP_BOTTOM, ways.TRANSPOSE), piece.turns
-    ):
+    sides = np.subtract(piece.cell[2:], piece.cell[:2])[:: -1 if piece.turns[2] else 1]
+    start, end = corners = piece.source.reshape(2, 2)
+    shown = corners.clip(0, image.size)
+    low, high = ((shown - start) / (end - start) * sides).round().astype(int)
+    size, box = (high - low).clip(1).tolist(), shown.ravel().tolist()
+    part = Image.new("RGB", sides.tolist())
+    part.paste(image.resize(size, Image.Resampling.BILINEAR, box), low.tolist())
+    for way, chosen in zip(TURNS, piece.turns):
         part = part.transpose(way) if chosen else part
-    part = part.resize((x1 - x0, y1 - y0), Image.Resampling.BILINEAR)
     changes = (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color)
     for change, factor in zip(changes, piece.colour):
         part = change(part).enhance(factor)
     return part
 
 
-def _annotations(record: Record, piece: Piece) -> Iterator[Record]:
+def _annotations(
+    boxes: np.ndarray, labels: np.ndarray, piece: Piece, source: int | str
+) -> list[Record]:
     """The objects that lie mostly in the piece, in the mosaic's pixels."""
-    (start, end), (cell_start, cell_end) = (
-        piece.source.reshape(2, 2),
-        np.reshape(piece.cell, (2, 2)),
-    )
-    for annotation in record["annotations"]:
-        box = np.clip(xyxy(annotation), 0, [record["width"], record["height"]] * 2)
-        corners = box.reshape(2, 2).clip(start, end)
-        if not annotation.get("iscrowd") and _area(corners.ravel()) > _area(box) / 2 > 0:
-            corners = (corners - start) / (end - start)
-            corners = np.where(piece.turns[:2], 1 - corners[::-1], corners)
-            corners = corners[:, ::-1] if piece.turns[2] else corners
-            corners = cell_start + corners * (cell_end - cell_start)
-            moved = make_annotation(corners.ravel().tolist(), annotation["category_id"])
-            yield moved | {"source": record["image_id"]}
+    (start, end), cell = piece.source.reshape(2, 2), np.reshape(piece.cell, (2, 2))
+    corners = boxes.reshape(-1, 2, 2).clip(start, end)
+    kept = _areas(corners.reshape(-1, 4)) > _areas(boxes) / 2
+    corners = (corners[kept] - start) / (end - start)
+    corners = np.where(piece.turns[:2], 1 - corners[:, ::-1], corners)
+    corners = corners[..., ::-1] if piece.turns[2] else corners
+    moved = (cell[0] + corners * (cell[1] - cell[0])).reshape(-1, 4).tolist()
+    return [
+        make_annotation(*item) | {"source": source} for item in zip(moved, labels[kept].tolist())
+    ]
 
 
-def _area(box: np.ndarray) -> float:
-    return float((box[2:] - box[:2]).clip(0).prod())
+def _areas(boxes: np.ndarray) -> np.ndarray:
+    return (boxes[:, 2:] - boxes[:, :2]).clip(0).prod(1)

@@ -53,3 +53,13 @@ def test_mosaics_leave_nothing_in_the_users_cache(dataset, tmp_path):
     Mapper.from_config(lite(), is_train=True).fill_cache(records)
     assert len([*cache_root().rglob("*.safetensors")]) == 1
     assert len([*tmp_path.glob("*.safetensors")]) == len(records) - 1 > 0
+
+
+@pytest.mark.parametrize("shape", [(900, 900), (60, 16000)])
+def test_no_class_is_lost_with_a_tiled_image_however_large_its_objects(tmp_path, shape):
+    Image.new("RGB", shape[::-1]).save(file := tmp_path / "large.png")
+    shares = np.geomspace(0.02, 1, 30)
+    boxes = [make_annotation([0, 0, s * shape[1], s * shape[0]], i) for i, s in enumerate(shares)]
+    record = dict(zip(("height", "width"), shape), file_name=str(file), image_id=1)
+    dataset = Dataset(tuple(map(str, range(30))), [record | {"annotations": boxes}])
+    assert all(with_mosaics(dataset, lite("TEST.TILE_SIZE", 100), tmp_path).counts().values())
