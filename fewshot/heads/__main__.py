@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import typer
-from safetensors.torch import save_file
+from safetensors.torch import save
 
 from dape_d2.weights import read_weights
 from dape_d2.weights.folder import CONFIG, MANIFEST, WEIGHTS
@@ -16,7 +16,7 @@ def store(model: Path, name: str) -> None:
     tensors = read_weights(model).tensors
     (head := FOLDER / name).mkdir(exist_ok=True)
     halved = {key: x.half() if x.is_floating_point() else x for key, x in tensors.items()}
-    save_file(halved, head / WEIGHTS)
+    (head / WEIGHTS).write_bytes(save(halved))
     for file in (CONFIG, MANIFEST):
         shutil.copyfile(model / file, head / file)
 

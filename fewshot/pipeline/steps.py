@@ -30,7 +30,6 @@ SHOTS_FILE = Path("shots.json")
 CHECKPOINTS = ("last_checkpoint", "model_*.pth")
 PICTURES_FOLDER = "pictures"
 NUM_PICTURES = 8
-PICTURE_MIN_SCORE = 0.3
 
 logger = logging.getLogger(__name__)
 
@@ -99,7 +98,7 @@ def score(
         evaluator.detections(),
         images,
         folder / PICTURES_FOLDER,
-        PICTURE_MIN_SCORE,
+        cfg.TEST.SCORE_THRESH,
     )
     scores = (f"{name} {value:.1f}" for name, value in result.metrics.items() if value is not None)
     logger.info("Seed %d: %s", seed, "  ".join(scores))
