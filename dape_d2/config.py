@@ -165,7 +165,10 @@ def with_classes(cfg: CfgNode, classes: Sequence[str]) -> CfgNode:
     """A copy of the config for a model of these classes."""
     cfg = cfg.clone()
     cfg.defrost()
-    if list(classes) != list(cfg.MODEL.CLASS_NAMES):
+    if list(cfg.MODEL.CLASS_NAMES) not in (
+        [],
+        list(classes),
+    ):  # the ids were those of other classes
         cfg.MODEL.CLASS_IDS = []
     cfg.MODEL.CLASS_NAMES = list(classes)
     cfg.MODEL.NUM_CLASSES = len(classes)

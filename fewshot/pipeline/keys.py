@@ -70,7 +70,7 @@ def backbone_hash(cfg: CfgNode) -> str | None:
 def same_base_recipe(cfg: CfgNode, other: CfgNode) -> bool:
     """Whether two configs of Meta-DAPE train the same base model, on whatever machine."""
     ignored = (*NO_EFFECT, *TESTING, "ADAPT", "MODEL.DEVICE", "MODEL.PRECISION", "MODEL.TIMM.FILE")
-    return _without(cfg, ignored) == _without(other, ignored)
+    return hash_values(_without(cfg, ignored)) == hash_values(_without(other, ignored))
 
 
 def _without(settings: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
