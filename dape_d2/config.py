@@ -1,8 +1,8 @@
 """Config keys, and loading of config files."""
 
-import functools
 from collections.abc import Sequence
 from importlib import resources
+from operator import attrgetter
 from pathlib import Path
 
 import torch
@@ -137,16 +137,16 @@ def load_config(
         yaml.YAMLError,
     ) as error:
         raise DapeError(f"{path}: {error}") from error
-    try:
-        if len(overrides) % 2:
-            raise ValueError(f"{overrides[-1]} has no value.")
-        for key, value in zip(overrides[::2], overrides[1::2]):
-            wanted = functools.reduce(
-                lambda node, name: getattr(node, name, None), key.split("."), cfg
-            )
-            cfg.merge_from_list([key, float(value) if isinstance(wanted, float) else value])
-    except (AssertionError, KeyError, TypeError, ValueError) as error:
-        raise DapeError(f"Bad KEY VALUE override: {error}") from error
+    if len(overrides) % 2:
+        raise DapeError(f"Bad KEY VALUE override: {overrides[-1]} has no value.")
+    for key, value in zip(overrides[::2], overrides[1::2]):
+        try:
+            is_float = isinstance(attrgetter(key)(cfg), float)
+            cfg.merge_from_list([key, float(value) if is_float else value])
+        except AttributeError as error:
+            raise DapeError(f"Bad KEY VALUE override: there is no key {key}.") from error
+        except (AssertionError, KeyError, TypeError, ValueError) as error:
+            raise DapeError(f"Bad KEY VALUE override of {key}: {error}") from error
     check_config(cfg)
     return cfg
 
@@ -165,10 +165,7 @@ def with_classes(cfg: CfgNode, classes: Sequence[str]) -> CfgNode:
     """A copy of the config for a model of these classes."""
     cfg = cfg.clone()
     cfg.defrost()
-    if list(cfg.MODEL.CLASS_NAMES) not in (
-        [],
-        list(classes),
-    ):  # the ids were those of other classes
+    if cfg.MODEL.CLASS_NAMES and list(cfg.MODEL.CLASS_NAMES) != list(classes):
         cfg.MODEL.CLASS_IDS = []
     cfg.MODEL.CLASS_NAMES = list(classes)
     cfg.MODEL.NUM_CLASSES = len(classes)

@@ -67,7 +67,9 @@ def adapt(
     dataset = _learnable(dataset, data, known.MODEL.CLASS_NAMES if known else ())
     if shots is not None:
         dataset = _draw_shots(dataset, shots, seed)
-    logger.info("Learning %s", ", ".join(f"{n} ({k} boxes)" for n, k in dataset.counts().items()))
+    logger.info(
+        "Boxes to learn from: %s", ", ".join(f"{n} {k}" for n, k in dataset.counts().items())
+    )
     classes, ids = _joint_classes(dataset, known)
     cfg, start = _plan(dataset, known, overrides)
     cfg = with_classes(cfg, classes)

@@ -75,7 +75,7 @@ def test_a_class_that_a_model_has_dropped_still_counts_as_seen(tmp_path):
 
 
 def test_the_general_head_finds_objects_in_real_photos(real_data):
-    """It downloads DINOv2. These images are from VOC 2012, which the head has not seen."""
+    """It downloads DINOv2. The head was trained on some of these images, so this is no score."""
     folder, model = Path(real_data, "voc100"), fewshot.load(GENERAL_HEAD)
     whole = read_data(folder / "pascalvoc_format", folder / "images").including(model.classes)
     photos = Dataset(whole.classes, whole.records[:20])
