@@ -164,7 +164,10 @@ class Sweep:
             )
             adapted = training_stage(
                 name=run / f"{name}_{self.preset}",
-                key=hash_values(keys.adaptation, name, base.key, shots.key),
+                # A packaged base model's key does not cover the shots' pixels.
+                key=hash_values(
+                    keys.adaptation, name, base.key, shots.key, benchmark.train.fingerprint
+                ),
                 produce=partial(
                     steps.adapt, method, cfg, base.folder, shots.folder, benchmark.root, seed
                 ),

@@ -1,9 +1,10 @@
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
-from builders import config, random_model
+from builders import benchmark_of, config, random_model
 
 import fewshot
 from dape_d2 import DapeError
@@ -17,6 +18,8 @@ from fewshot.config import load_model_config, method_config
 from fewshot.heads import FOLDER, GENERAL_HEAD, RECIPE, shipped_head
 from fewshot.pipeline.keys import same_base_recipe
 from fewshot.pipeline.leaks import refuse_leaked_classes
+from fewshot.pipeline.sweep import Sweep
+from fewshot.protocol.demo import NOVEL
 from fewshot.protocol.voc import SPLITS
 
 HEADS = {GENERAL_HEAD: VOC_CLASSES} | {
@@ -55,6 +58,24 @@ def test_voc07_takes_the_shipped_head_unless_asked_for_another(sweep, change, sh
     ((method, cfg),) = changed._configs.items()
     assert changed._shipped_head(method, cfg, 2) == (shipped_head("voc07", 2) if shipped else None)
     assert replace(changed, benchmark=sweep.benchmark)._shipped_head(method, cfg, 2) is None
+
+
+def test_changed_pixels_rerun_what_builds_on_a_shipped_head(sweep, shapes, tmp_path, monkeypatch):
+    monkeypatch.setattr(Sweep, "_shipped_head", lambda *_: GENERAL_HEAD)
+    records = [r | {"file_name": shutil.copy(r["file_name"], tmp_path)} for r in shapes.records[2:]]
+
+    def keys():
+        benchmark = benchmark_of(
+            Dataset(shapes.classes, records), sweep.benchmark.test, NOVEL, tmp_path
+        )
+        run = replace(sweep, benchmark=benchmark).runs[0]
+        return run.base.key, run.test.key
+
+    base, test = keys()
+    for record in records:
+        shutil.copy(shapes.records[0]["file_name"], record["file_name"])
+    assert keys()[0] == base
+    assert keys()[1] != test
 
 
 def test_heads_are_refused_wherever_their_classes_are_novel():
