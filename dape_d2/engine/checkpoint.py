@@ -11,7 +11,7 @@ from fvcore.common.checkpoint import Checkpointer
 from ..errors import DapeError
 from ..files import atomic_path, write_text
 from ..weights import load_weights, read_checkpoint
-from ..weights.folder import backbone_hash, trained_on
+from ..weights.folder import backbone_hash
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ class AtomicCheckpointer(Checkpointer):
         content |= {
             "model": self.model.state_dict(),
             "classes": self.model.class_names,
-            "trained_on": trained_on(self.model),
+            "trained_on": sorted(self.model.trained_on),
             "backbone_hash": backbone_hash(self.model),
         }
         folder = Path(self.save_dir)

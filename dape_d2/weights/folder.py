@@ -21,10 +21,6 @@ def backbone_hash(model: Any) -> str | None:
     return getattr(model.backbone, "weights_hash", None)
 
 
-def trained_on(model: Any) -> list[str]:
-    return sorted(model.trained_on)
-
-
 def weights_file(path: Path) -> Path:
     """The file that holds the tensors of a model folder or checkpoint."""
     return path / WEIGHTS if path.is_dir() else path
@@ -48,7 +44,7 @@ def save_model(model: Any, cfg: CfgNode, folder: Path) -> None:
     manifest = {
         "format_version": FORMAT_VERSION,
         "classes": model.class_names,
-        "trained_on": trained_on(model),
+        "trained_on": sorted(model.trained_on),
         "backbone_hash": backbone_hash(model),
     }
     write_json(folder / MANIFEST, manifest)

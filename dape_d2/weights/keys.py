@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from detectron2.data import MetadataCatalog
 from torch import Tensor
 
 Renames = Sequence[tuple[str, str]]
@@ -17,6 +18,12 @@ RESNET_FPN: Renames = [
 ]
 # Detectron2 stored these constants for a while, and batch norms count their steps.
 NO_WEIGHTS = r"^pixel_(mean|std)$|\.cell_anchors\.|num_batches_tracked$"
+
+
+def coco_classes(count: int) -> list[str]:
+    """For a file that names no classes: eighty are COCO's, and any others are taken in order."""
+    coco = MetadataCatalog.get("coco_2017_train").thing_classes
+    return list(coco) if count == len(coco) else []
 
 
 def rename(tensors: dict[str, Tensor], renames: Renames, unused: str = "$^") -> dict[str, Tensor]:

@@ -1,9 +1,8 @@
 """Key mapping for the checkpoints of PeizeSun/SparseR-CNN."""
 
-from detectron2.data import MetadataCatalog
 from torch import Tensor
 
-from dape_d2.weights.keys import RESNET_FPN, rename
+from dape_d2.weights.keys import RESNET_FPN, coco_classes, rename
 
 RENAMES = [
     *RESNET_FPN,
@@ -37,6 +36,4 @@ def convert(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def class_names(tensors: dict[str, Tensor]) -> list[str]:
-    """The files name no classes. Eighty rows are COCO's; any others are taken in order."""
-    coco = MetadataCatalog.get("coco_2017_train").thing_classes
-    return list(coco) if len(tensors[CLASS_BIAS]) == len(coco) else []
+    return coco_classes(len(tensors[CLASS_BIAS]))

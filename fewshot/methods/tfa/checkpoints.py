@@ -4,10 +4,9 @@ They are Detectron2's Faster R-CNN with an FPN, so those of its model zoo load t
 """
 
 import torch
-from detectron2.data import MetadataCatalog
 from torch import Tensor
 
-from dape_d2.weights.keys import RESNET_FPN, rename
+from dape_d2.weights.keys import RESNET_FPN, coco_classes, rename
 from dape_d2.weights.resnets import stem_for_rgb
 
 STEM = "backbone.bottom_up.trunk.conv1.weight"
@@ -26,6 +25,4 @@ def convert(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def class_names(tensors: dict[str, Tensor]) -> list[str]:
-    """The files name no classes. Eighty are COCO's; any others are taken in order."""
-    coco = MetadataCatalog.get("coco_2017_train").thing_classes
-    return list(coco) if len(tensors[CLASS_ROWS]) == len(coco) + 1 else []
+    return coco_classes(len(tensors[CLASS_ROWS]) - 1)
