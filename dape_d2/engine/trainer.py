@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from detectron2.config import CfgNode
-from detectron2.engine import SimpleTrainer, TrainerBase, create_ddp_model, hooks
+from detectron2.engine import TrainerBase, create_ddp_model, hooks
 from detectron2.evaluation import inference_context
 from detectron2.modeling import build_model
 from detectron2.utils import comm
@@ -56,7 +56,7 @@ class Trainer(TrainerBase):
                 f"{comm.get_world_size()} processes x {self.num_chunks} accumulation steps."
             )
 
-        torch.manual_seed(self.seed)
+        torch.manual_seed(self.seed % 2**64)
         self.dataset = dataset
         self.model = self.build_model(cfg)
         share_batch_norms(self.model)
@@ -165,7 +165,15 @@ class Trainer(TrainerBase):
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.storage.put_scalar("lr", rate, smoothing_hint=False)
-        SimpleTrainer.write_metrics(losses, data_time)
+        self._log(losses, data_time)
+
+    def _log(self, losses: dict[str, Tensor], data_time: float) -> None:
+        """Like `SimpleTrainer.write_metrics`, which differs between Detectron2's versions."""
+        own = {name: loss.item() for name, loss in losses.items()}
+        if parts := comm.gather((own, data_time)):  # in the main process
+            means = {name: sum(part[name] for part, _ in parts) / len(parts) for name in own}
+            slowest = max(seconds for _, seconds in parts)
+            self.storage.put_scalars(data_time=slowest, total_loss=sum(means.values()), **means)
 
     def _accumulate_gradients(self, batch: Sequence[Record]) -> dict[str, Tensor]:
         size, divisor = len(batch) // self.num_chunks, self.model.loss_divisor
