@@ -20,6 +20,7 @@ setup(
         "filelock",
         "fvcore",
         "hotcoco>=1.3",
+        "huggingface_hub",
         "matplotlib>=3.7",
         "numba>=0.60",
         "numpy",

@@ -1,15 +1,19 @@
-"""Atomic writes and content hashes."""
+"""Safe writes and content hashes."""
 
-import errno
 import functools
 import hashlib
+import itertools
 import json
 import os
+import tempfile
 import time
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from .errors import DapeError
 
 # The coarsest time stamps of common file systems.
 CLOCK_TICK_NS = 2 * 10**9
@@ -23,21 +27,40 @@ def cache_root() -> Path:
 def atomic_path(path: Path) -> Iterator[Path]:
     """Yield a temporary path that replaces `path` only if the block finishes."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    # Not the name itself, which may be as long as a name can be.
+    temporary = path.with_name(f".{zlib.crc32(os.fsencode(path.name)):x}.{os.getpid()}.tmp")
     try:
         yield temporary
         temporary.replace(path)
     except OSError as error:
-        if error.errno == errno.ENOSPC:  # it comes without a file's name
+        if error.errno and error.filename in (None, str(temporary)):
             raise OSError(error.errno, error.strerror, str(path)) from error
         raise
     finally:
         temporary.unlink(missing_ok=True)
 
 
+def require_new(path: Path, folder: bool = False) -> None:
+    """Refuse, before any work is spent on it, an output that exists or cannot be written."""
+    if os.path.lexists(path) and not (folder and path.is_dir() and not any(path.iterdir())):
+        raise DapeError(f"{path} exists. Remove it or choose another name.")
+    nearest = next(place for place in (path, *path.absolute().parents) if os.path.lexists(place))
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise DapeError(f"Cannot write {path} in {nearest}: {error.strerror}.") from error
+
+
+def set_aside(path: Path) -> Path:
+    """Rename x.json to the first free name of x.1.json, x.2.json and so on."""
+    names = (path.with_suffix(f".{number}{path.suffix}") for number in itertools.count(1))
+    return path.rename(next(name for name in names if not name.exists()))
+
+
 def write_text(path: Path, text: str) -> None:
     with atomic_path(path) as temporary:
-        temporary.write_text(text, encoding="utf-8")
+        # The escape of a file name's stray byte is also JSON's, and reads back as that byte.
+        temporary.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def to_json(value: Any) -> str:

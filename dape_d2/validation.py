@@ -1,11 +1,12 @@
 """Checks of config values that would otherwise fail late or go wrong silently."""
 
-import functools
-import math
+import logging
 import re
+from collections.abc import Callable, Iterator, Mapping
+from operator import attrgetter
 from typing import Any
 
-from detectron2.config import CfgNode
+from detectron2.config import CfgNode, get_cfg
 from detectron2.modeling import BACKBONE_REGISTRY, META_ARCH_REGISTRY
 
 from .errors import DapeError
@@ -32,10 +33,56 @@ POSITIVE = [
     "TEST.IMS_PER_BATCH",
     "TEST.DETECTIONS_PER_IMAGE",
 ]
+# No number in these sections means anything below zero.
+UNSIGNED = ("SOLVER", "INPUT", "DATALOADER", "TEST", "MODEL.DAPE", "MODEL.MASK_DAPE")
+# Detectron2's own trainer reads these, and ours does not.
+IGNORED = [
+    *(f"SOLVER.{key}" for key in ("NESTEROV", "WEIGHT_DECAY_NORM", "WEIGHT_DECAY_BIAS")),
+    *(f"SOLVER.{key}" for key in ("BIAS_LR_FACTOR", "WARMUP_METHOD", "REFERENCE_WORLD_SIZE")),
+    *("SOLVER.CLIP_GRADIENTS.NORM_TYPE", "TEST.AUG.ENABLED", "TEST.PRECISE_BN.ENABLED"),
+]
+# A test of a list, and what it asks for.
+ListRule = tuple[Callable[[Any], bool], str]
+
+
+def _all(kind: Any, values: Any) -> bool:
+    return all(isinstance(value, kind) for value in values)
+
+
+def _is_factor(pair: Any) -> bool:
+    match pair:
+        case [str(), int(factor) | float(factor)]:
+            return factor >= 0
+    return False
+
+
+NAMES: ListRule = (lambda v: _all(str, v), "names in quotes")
+FACTORS: ListRule = (lambda v: all(map(_is_factor, v)), "['text', factor] pairs")
+SIZES: ListRule = (lambda v: _all(int | float, v) and min(v, default=0) > 0, "sizes in pixels")
+CHANNELS: ListRule = (lambda v: len(v) in (1, 3) and _all(int | float, v), "a number a channel")
+LISTS: dict[str, ListRule] = {
+    **dict.fromkeys(("DATASETS.TRAIN", "DATASETS.TEST", "MODEL.CLASS_NAMES"), NAMES),
+    **dict.fromkeys(("INPUT.MIN_SIZE_TRAIN", "INPUT.CROP.MIN_SIZES"), SIZES),
+    **dict.fromkeys(("MODEL.PIXEL_MEAN", "MODEL.PIXEL_STD"), CHANNELS),
+    "INPUT.CROP.SIZE": (lambda v: len(v) == 2 and _all(int | float, v), "two sizes"),
+    "MODEL.TIMM.OUT_INDICES": (lambda v: bool(v) and _all(int, v), "one or more indices"),
+    "SOLVER.STEPS": (lambda v: _all(int | float, v), "iterations"),
+    "SOLVER.LR_FACTORS": FACTORS,
+}
+
+logger = logging.getLogger(__name__)
 
 
 def _value(cfg: CfgNode, key: str) -> Any:
-    return functools.reduce(getattr, key.split("."), cfg)
+    return attrgetter(key)(cfg)
+
+
+def _numbers(cfg: CfgNode, key: str) -> Iterator[tuple[str, float]]:
+    if isinstance(value := _value(cfg, key), CfgNode):
+        for name in value:
+            yield from _numbers(cfg, f"{key}.{name}")
+    elif isinstance(value, int | float):
+        yield key, value
 
 
 def require_positive(cfg: CfgNode, *keys: str) -> None:
@@ -45,9 +92,16 @@ def require_positive(cfg: CfgNode, *keys: str) -> None:
 
 
 def require_not_negative(cfg: CfgNode, *keys: str) -> None:
-    for key in keys:
-        if not 0 <= _value(cfg, key) < math.inf:
-            raise DapeError(f"{key} is {_value(cfg, key)}, but must be zero or more.")
+    """A section stands for all the numbers in it."""
+    for key, value in (item for name in keys for item in _numbers(cfg, name)):
+        if not value >= 0:
+            raise DapeError(f"{key} is {value}, but must be zero or more.")
+
+
+def require_lists(cfg: CfgNode, rules: Mapping[str, ListRule]) -> None:
+    for key, (holds, wanted) in rules.items():
+        if not holds(values := _value(cfg, key)):
+            raise DapeError(f"{key} is {list(values)}, but must list {wanted}.")
 
 
 def require_multiple(cfg: CfgNode, key: str, *divisors: int) -> None:
@@ -62,12 +116,30 @@ def require_choice(cfg: CfgNode, key: str, choices: list[str]) -> None:
         raise DapeError(f"{key} is {_value(cfg, key)!r}; choose from {', '.join(choices)}.")
 
 
+def detectors() -> list[str]:
+    """The architectures that subclass `Detector`. Detectron2's own lack what our trainer needs."""
+    return [name for name, model in META_ARCH_REGISTRY if hasattr(model, "class_tensors")]
+
+
+def check_values(cfg: CfgNode) -> None:
+    """Checks for a config about to be run. Saved models are exempt, so that they always open."""
+    require_not_negative(cfg, *UNSIGNED)
+    require_positive(cfg, "MODEL.DAPE.FFN_DIM", "INPUT.MAX_SIZE_TRAIN", "INPUT.MAX_SIZE_TEST")
+    require_lists(cfg, LISTS)
+    require_choice(cfg, "INPUT.MIN_SIZE_TRAIN_SAMPLING", ["choice", "range"])
+    if cfg.INPUT.MIN_SIZE_TRAIN_SAMPLING == "range":
+        span = (lambda v: len(v) == 2 and v[0] <= v[1], "the two ends of its range")
+        require_lists(cfg, {"INPUT.MIN_SIZE_TRAIN": span})
+    defaults = get_cfg()
+    if changed := [key for key in IGNORED if _value(cfg, key) != _value(defaults, key)]:
+        logger.warning("These settings have no effect in DAPE: %s.", ", ".join(changed))
+
+
 def check_config(cfg: CfgNode) -> None:
     require_positive(cfg, *POSITIVE)
-    require_not_negative(cfg, "TEST.TILE_SIZE", "TEST.SCORE_THRESH")
     for key, choices in CHOICES.items():
         require_choice(cfg, key, choices)
-    require_choice(cfg, "MODEL.META_ARCHITECTURE", [name for name, _ in META_ARCH_REGISTRY])
+    require_choice(cfg, "MODEL.META_ARCHITECTURE", detectors())
     require_choice(cfg, "MODEL.BACKBONE.NAME", [name for name, _ in BACKBONE_REGISTRY])
     # Whether it exists is checked on use: a cluster's jobs are planned on another machine.
     if not re.fullmatch(r"cpu|cuda(:\d+)?", cfg.MODEL.DEVICE):

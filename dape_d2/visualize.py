@@ -1,22 +1,21 @@
 """Pictures of detections. Pillow draws them: Detectron2's Visualizer takes longer than a model."""
 
 import colorsys
-import functools
 import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import matplotlib
 import numpy as np
 import torch
 from detectron2.structures import Boxes, Instances
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 from torchvision.ops import nms
 
 from .data.dataset import Dataset
 from .data.mapper import read_image
 from .evaluation import Detections
 from .fields import patches_of
+from .fonts import DEFAULT_FONT, font_for, load_font
 
 # A benchmark's small images are enlarged to this long side, so that labels stay legible.
 MIN_PICTURE_SIDE = 480
@@ -24,11 +23,6 @@ MIN_PICTURE_SIDE = 480
 SAME_BOX_IOU = 0.8
 MASK_OPACITY = 110
 JPEG_QUALITY = 90
-
-
-def plain_text(text: str) -> str:
-    """Matplotlib would read text between dollar signs as a formula."""
-    return text.replace("$", r"\$")
 
 
 def draw_instances(image: np.ndarray, instances: Instances, classes: Sequence[str]) -> Image.Image:
@@ -43,10 +37,13 @@ def draw_instances(image: np.ndarray, instances: Instances, classes: Sequence[st
     canvas, side = ImageDraw.Draw(picture), math.sqrt(picture.width * picture.height)
     for box, label in zip(boxes, labels):
         canvas.rectangle(box, outline=_colour(label), width=max(2, round(side / 400)))
-    font = _font(max(11, round(side / 70)))
-    height = sum(font.getmetrics())
+    size = max(11, round(side / 70))
     for (x, y, *_), label, score in zip(boxes, labels, shown.scores.tolist()):
-        text = " ".join([*classes[label].split(), f"{score:.0%}"])
+        name = " ".join(classes[label].split())
+        file = font_for(name)
+        text = f"{name if file else f'class {label + 1}'} {score:.0%}"
+        font = load_font(file or DEFAULT_FONT, size)
+        height = sum(font.getmetrics())
         width = font.getlength(text) + 4
         x, y = max(0, min(x, picture.width - width)), max(0, y - height)
         canvas.rectangle((x, y, x + width, y + height), fill=_colour(label))
@@ -78,9 +75,3 @@ def draw_detections(
 def _colour(label: int) -> tuple[int, ...]:
     # Steps of the golden ratio keep any number of hues apart; all are light enough for black text.
     return tuple(round(255 * value) for value in colorsys.hsv_to_rgb(label * 0.618 % 1, 0.6, 1.0))
-
-
-@functools.cache
-def _font(size: int) -> ImageFont.FreeTypeFont:
-    """Matplotlib's: Pillow's own has hardly more than ASCII."""
-    return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), size)

@@ -9,7 +9,7 @@ import dape_d2
 from dape_d2.config import dape_defaults, packaged_configs
 from dape_d2.errors import DapeError
 
-from .validation import check_fewshot_config
+from .validation import check_fewshot_config, check_fewshot_values
 
 
 def add_fewshot_config(cfg: CfgNode) -> None:
@@ -114,6 +114,7 @@ def fewshot_defaults() -> CfgNode:
 def load_config(name: str | Path, overrides: Sequence[str] = ()) -> CfgNode:
     """`dape_d2.load_config` with this package's keys."""
     cfg = dape_d2.load_config(name, overrides, fewshot_defaults())
+    check_fewshot_values(cfg)
     check_fewshot_config(cfg)
     return cfg
 

@@ -1,11 +1,10 @@
-"""`dape adapt` and `dape export`. Libraries are imported inside the commands."""
+"""`dape adapt` and `dape export`."""
 
 import logging
-import warnings
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, BadParameter, Option
+from typer import Argument, Option
 
 from .console import command
 from .data_commands import Data, Images
@@ -30,13 +29,11 @@ def adapt(
     part: Annotated[str, Option(help="Of data that has train, val and test parts.")] = "train",
 ) -> None:
     """Train a detector of your own classes."""
-    # Now, and not after minutes of training.
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise BadParameter(f"{out} exists. Remove it or choose another name.")
     with command():
         import fewshot
+        from dape_d2.files import require_new
 
-        out.parent.mkdir(parents=True, exist_ok=True)
+        require_new(out, folder=True)
         model = fewshot.adapt(
             data, shots, seed=seed, images=images, part=part, base=base, overrides=overrides or []
         )
@@ -49,7 +46,7 @@ def export(
     out: Annotated[Path, Option(help="The .onnx file to create.")],
 ) -> None:
     """Write a model, backbone and classes included, as one ONNX file."""
-    with command(), warnings.catch_warnings(action="ignore"):
+    with command():
         from fewshot.own_data.export import export_onnx
 
         for name in ("torch.onnx", "onnxscript", "onnx_ir"):  # they narrate their optimisations

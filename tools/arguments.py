@@ -4,12 +4,14 @@ import re
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, BadParameter
+from typer import Argument, BadParameter, Option
 
 MAX_SEEDS = 10_000
 BenchmarkName = Annotated[
     str, Argument(help="voc, voc07, voc07-dev, coco14, coco17, demo, or a YAML file.")
 ]
+ModelFolder = Annotated[Path, Argument(help="A saved model folder.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
 def parse_splits(text: str) -> list[int]:

@@ -1,36 +1,81 @@
-"""Logging and error reporting, shared by the entry points."""
+"""Start-up, logging and error reporting, shared by the entry points."""
 
 import contextlib
+import gc
+import importlib
 import importlib.util
+import io
 import logging
+import os
 import sys
 import warnings
 from collections.abc import Iterator
 
-LOGGERS = ("dape_d2", "fewshot", "detectron2.utils.events")
+PACKAGES = ("dape_d2", "fewshot")
+# Libraries that print past `logging` and `warnings`. We name a broken video or download ourselves.
+QUIET = {"OPENCV_FFMPEG_LOGLEVEL": "-8", "OPENCV_LOG_LEVEL": "SILENT", "HF_HUB_VERBOSITY": "error"}
+NO_DETECTRON2 = """\
+Error: Detectron2 is missing, and it is not on PyPI. Install it from conda-forge, or build it:
+  conda install -c conda-forge detectron2
+  pip install --no-build-isolation git+https://github.com/facebookresearch/detectron2.git"""
 
 
 def log_to_stderr() -> None:
     logging.basicConfig(format="[%(asctime)s] %(message)s", datefmt="%H:%M:%S")
-    for name in LOGGERS:
+    for name in (*PACKAGES, "detectron2.utils.events"):
         logging.getLogger(name).setLevel(logging.INFO)
     # It would log a traceback for errors that `command` reports.
     logging.getLogger("detectron2.engine.train_loop").setLevel(logging.CRITICAL)
-    warnings.filterwarnings("ignore", message="pkg_resources is deprecated")
-    warnings.filterwarnings("ignore", message="torch.meshgrid")  # Detectron2's anchors
+    # What a user should know is logged. Warnings are for developers, who can set $PYTHONWARNINGS.
+    if not sys.warnoptions:
+        warnings.simplefilter("ignore")
+    for name, value in QUIET.items():
+        os.environ.setdefault(name, value)
 
 
 @contextlib.contextmanager
-def command() -> Iterator[None]:
-    """Run a command's body: a problem that the user can fix exits with one message."""
+def command(models: bool = True) -> Iterator[None]:
+    """Run a command's body: a problem that the user can fix exits with one message.
+
+    Args:
+        models: whether it needs any. Without them, it need not wait seconds for PyTorch to load.
+    """
     log_to_stderr()
     if importlib.util.find_spec("detectron2") is None:
-        sys.exit(
-            "Error: Detectron2 is missing. Get it with `conda install -c conda-forge detectron2`."
-        )
-    from dape_d2.errors import DapeError
-
+        sys.exit(NO_DETECTRON2)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # for names that its encoding lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
+    # Imports and annotations make millions of objects and no garbage; training does make some.
+    gc.disable()
     try:
+        if models:
+            _import_models()
+            gc.enable()
+        else:
+            _import_without_models()
         yield
-    except (DapeError, OSError) as error:
-        sys.exit(f"Error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:  # as in `dape table | head`; Typer ends quietly
+        raise
+    except Exception as error:
+        from dape_d2.errors import explain
+
+        if (message := explain(error)) is None:
+            raise
+        sys.exit(f"Error: {message}")
+    finally:
+        gc.enable()
+
+
+def _import_models() -> None:
+    if "fewshot" not in sys.modules:
+        importlib.import_module("fewshot")
+        gc.freeze()
+
+
+def _import_without_models() -> None:
+    """Make the packages' modules importable without the `__init__`s, which register models."""
+    for name in PACKAGES:
+        if name not in sys.modules and (spec := importlib.util.find_spec(name)):
+            sys.modules[name] = importlib.util.module_from_spec(spec)

@@ -1,7 +1,6 @@
 """Commands for a user's own images and annotations: `data check`, `predict` and `eval`."""
 
 import json
-import os
 import sys
 from collections import Counter
 from pathlib import Path
@@ -9,13 +8,13 @@ from typing import Annotated, Literal
 
 from typer import Argument, BadParameter, Option
 
+from .arguments import AsJson, ModelFolder
 from .console import command
 
 Data = Annotated[
     Path, Argument(help="A COCO .json file, a VOC folder or list, or a YOLO folder or data.yaml.")
 ]
 Images = Annotated[Path | None, Option(help="The images' folder, if it is not in a usual place.")]
-AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Tiles = Annotated[bool, Option(help="Also search very large images tile by tile.")]
 EXAMPLES_SHOWN = 5
 
@@ -27,7 +26,7 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Say what a data set holds and what is wrong with it."""
-    with command():
+    with command(models=False):
         from dape_d2.data.check import check_data
         from dape_d2.markdown import markdown_table
 
@@ -51,7 +50,7 @@ def check(
 
 
 def predict(
-    model: Annotated[Path, Argument(help="A saved model folder.")],
+    model: ModelFolder,
     inputs: Annotated[list[Path], Argument(help="Images, videos, or folders of them.")],
     out: Annotated[Path, Option(help="A folder for predictions.json and the pictures.")],
     threshold: Annotated[
@@ -61,12 +60,11 @@ def predict(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace earlier results.")] = False,
 ) -> None:
     """Detect objects in images and videos."""
-    # We name a broken video ourselves.
-    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
-    os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")
     with command():
-        from dape_d2.engine.media import PREDICTIONS_FILE, Annotator, plan_outputs
+        from dape_d2.engine.media import Annotator
+        from dape_d2.engine.outputs import plan_outputs
         from dape_d2.engine.predictor import Predictor
+        from dape_d2.evaluation.predictions import PREDICTIONS_FILE
         from fewshot import load_model_config
 
         plan = plan_outputs(inputs, out, overwrite)
@@ -93,21 +91,22 @@ def evaluate(
     """Score a model, or saved predictions, against annotations."""
     if (model is None) == (predictions is None):
         raise BadParameter("Give either --model or --predictions.")
-    with command():
+    with command(models=model is not None):
         from dape_d2.data.formats import read_data
-        from dape_d2.engine.media import predict_dataset
-        from dape_d2.engine.predictor import Predictor
         from dape_d2.evaluation import METRICS
         from dape_d2.evaluation.predictions import read_predictions
         from dape_d2.evaluation.scoring import check_classes, score
         from dape_d2.markdown import markdown_table
-        from fewshot import load_model_config
 
         dataset = read_data(data, images, part=part)
         if predictions:
             rows, known = read_predictions(predictions, dataset)
             check_classes(dataset, known)
         else:
+            from dape_d2.engine.media import predict_dataset
+            from dape_d2.engine.predictor import Predictor
+            from fewshot import load_model_config
+
             predictor = Predictor(load_model_config(str(model)))
             check_classes(dataset, predictor.classes)
             rows = predict_dataset(predictor, dataset, tiles)

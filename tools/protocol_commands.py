@@ -1,4 +1,4 @@
-"""`dape fsod`, `dape shots` and `dape table`. Libraries are imported inside the commands."""
+"""Commands for benchmarks: `fsod`, `shots`, `table` and `data download`."""
 
 import json
 import logging
@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, BadParameter, Option
 
 from .arguments import (
+    AsJson,
     BenchmarkName,
     check_picture,
     parse_options,
@@ -45,7 +46,7 @@ def fsod(
         ),
     ] = None,
     preset: Annotated[
-        str | None, Option(help="paper, lite (the default) or tiny (demo's).")
+        str | None, Option(help="lite (the default), paper, tiny (demo's) or large.")
     ] = None,
     seeds: Annotated[
         str | None, Option(help="Such as 0-9. By default the sampler's first ten; three for demo.")
@@ -69,7 +70,7 @@ def fsod(
         ),
     ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="List the stages; run nothing.")] = False,
-    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Train on base classes, adapt to K shots for each seed, test, and print the table."""
     splits, shots, overrides = parse_sweep(words or [])
@@ -152,7 +153,7 @@ def draw_shots(
     splits, counts = parse_splits(split), parse_shots(shots)
     if len(splits) > 1 or len(counts) > 1:
         raise BadParameter("A shot file holds one split and one K.")
-    with command():
+    with command(models=False):
         from fewshot.protocol.registry import load_benchmark
         from fewshot.protocol.samplers import build_sampler
         from fewshot.protocol.shots import Request, write_shots
@@ -184,11 +185,12 @@ def table(
     ] = None,
 ) -> None:
     """Print the tables of finished runs, and draw their plots."""
+    if plot_shots and plot_shots == plot_seeds:
+        raise BadParameter("--plot-shots and --plot-seeds need a file each.")
     if published and versus:
         raise BadParameter("Published figures have no seeds to pair; drop --published or --versus.")
-    with command():
+    with command(models=False):
         from dape_d2.files import write_figure
-        from fewshot.report import plots
         from fewshot.report.formats import FORMATS
         from fewshot.report.layouts import build_table, by_benchmark
         from fewshot.report.published import published_rows
@@ -208,8 +210,20 @@ def table(
             if not more:
                 logger.warning("The papers have no figures for these benchmarks, splits and K.")
         tables = [build_table(group, layout, metric) for group in by_benchmark(rows)]
-        for path, plot in ((plot_shots, plots.plot_shots), (plot_seeds, plots.plot_seeds)):
-            if path:
-                write_figure(path, plot(rows, metric))
+        if plot_shots or plot_seeds:
+            from fewshot.report import plots
+
+            for path, plot in ((plot_shots, plots.plot_shots), (plot_seeds, plots.plot_seeds)):
+                if path:
+                    write_figure(path, plot(rows, metric))
         as_json = text_format == "json"
         print(json.dumps(rows, indent=1) if as_json else FORMATS[text_format](tables).rstrip())
+
+
+def download(benchmark: Annotated[str, Argument(help="voc, voc07, coco14 or coco17.")]) -> None:
+    """Fetch, verify and unpack a benchmark under $DETECTRON2_DATASETS (default: ./datasets)."""
+    with command(models=False):
+        from dape_d2.data.dataset import data_root
+        from fewshot.protocol.download import download_benchmark
+
+        download_benchmark(benchmark, data_root())

@@ -7,7 +7,7 @@ import resource
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack
@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..config import load_config
+from ..engine.launch import end_with_parent
 from ..errors import DapeError
 from ..precision import resolve_precision
 from ..progress import track
@@ -48,19 +49,17 @@ class Subject(NamedTuple):
 
 def benchmark(
     workload: Workload, systems: Systems, tasks: Sequence[str], repeats: int
-) -> list[dict[str, Any]]:
+) -> Iterator[dict[str, Any]]:
     """One row for each task, system and precision, with its ratios to the first system in fp32."""
     if unknown := [task for task in tasks if task not in TASKS]:
         raise DapeError(f"There is no task {unknown[0]!r}; choose from {', '.join(TASKS)}.")
     if PEER in systems and importlib.util.find_spec(PEER) is None:
-        raise DapeError('The peer is not installed. In the checkout, run `pip install ".[bench]"`.')
+        raise DapeError('The peer is not installed. Run `pip install "transformers>=5"`.')
     precisions = list(dict.fromkeys(["fp32", resolve_precision("auto", workload.device)]))
-    rows = []
     for task in tasks:
         chosen = ["fp32"] if task == "attention" else precisions
         subjects = [Subject(task, system, p) for system in systems for p in chosen]
-        rows += summarise(_interleave(workload, systems, subjects, repeats))
-    return rows
+        yield from summarise(_interleave(workload, systems, subjects, repeats))
 
 
 def summarise(runs: dict[Subject, list[tuple[float, int]]]) -> list[dict[str, Any]]:
@@ -83,9 +82,9 @@ def summarise(runs: dict[Subject, list[tuple[float, int]]]) -> list[dict[str, An
 def _interleave(
     workload: Workload, systems: Systems, subjects: Iterable[Subject], repeats: int
 ) -> dict[Subject, list[tuple[float, int]]]:
-    context = multiprocessing.get_context("spawn")
+    start = partial(ProcessPoolExecutor, 1, multiprocessing.get_context("spawn"), end_with_parent)
     with ExitStack() as stack:
-        pools = {s: stack.enter_context(ProcessPoolExecutor(1, context)) for s in subjects}
+        pools = {s: stack.enter_context(start()) for s in subjects}
         runs: dict[Subject, list[tuple[float, int]]] = {subject: [] for subject in pools}
         for subject in track(list(pools) * (1 + repeats), "Timing"):
             try:

@@ -29,7 +29,10 @@ def load_dataset(name: str, images: str = "") -> Dataset:
         return read_voc(Path(metadata.dirname), metadata.split, metadata.thing_classes)
     if metadata.get("evaluator_type") == "coco" and metadata.get("json_file"):
         return read_coco(Path(metadata.json_file), Path(metadata.image_root))
-    records = [{"annotations": []} | record for record in DatasetCatalog.get(name)]
+    try:
+        records = [{"annotations": []} | record for record in DatasetCatalog.get(name)]
+    except ModuleNotFoundError as error:
+        raise DapeError(f"The data set {name!r} needs the package {error.name}.") from error
     if not metadata.get("thing_classes"):
         raise DapeError(f"The data set {name!r} has no thing_classes in MetadataCatalog.")
     return Dataset(tuple(metadata.thing_classes), records)

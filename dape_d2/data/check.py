@@ -1,14 +1,16 @@
 """What a data set holds and what is wrong with it."""
 
+import os
+import warnings
 from collections import Counter
-from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from ..errors import DapeError
 from ..progress import track
 from .formats import inspect_data
-from .images import load_image
+from .images import check_decodes
 from .problems import Problem
 
 
@@ -42,9 +44,15 @@ def check_data(path: Path, images: Path | None = None, part: str | None = None) 
     }
 
 
-def _undecodable(files: list[str]) -> Iterator[Problem]:
-    for file in track(files, "Checking images"):
+def _undecodable(files: list[str]) -> list[Problem]:
+    def check(file: str) -> Problem | None:
         try:
-            load_image(file)
+            check_decodes(file)
         except DapeError as error:
-            yield Problem("unreadable_image", file, str(error))
+            return Problem("unreadable_image", file, str(error))
+        return None
+
+    # Each thread restores the filters that it found, which may be another thread's.
+    with warnings.catch_warnings(), ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+        found = zip(track(files, "Checking images"), pool.map(check, files))
+        return [problem for _, problem in found if problem]

@@ -7,10 +7,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from detectron2.structures import BoxMode
-
 from ..errors import DapeError
-from .dataset import Dataset, Record, class_name, finite, read_bytes, xywh
+from .dataset import BoxMode, Dataset, Record, class_name, finite, read_bytes, xywh
 
 OPTIONAL_FIELDS = ("area", "iscrowd", "difficult", "segmentation")
 # Of the files that DAPE writes for users to keep. They give it in "info", beside a "sampler".

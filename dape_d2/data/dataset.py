@@ -6,19 +6,26 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import yaml
-from detectron2.structures import BoxMode
 
 from ..errors import DapeError
-from ..files import hash_file, hash_files, hash_values
+from ..files import hash_file_once, hash_files, hash_values
 
 Record = dict[str, Any]
 # Four times COCO's training file. Parsing takes about five times a file's size in memory.
 MAX_ANNOTATION_BYTES = 2 * 10**9
+
+
+class BoxMode(IntEnum):
+    """Equal to Detectron2's, whose import would make reading annotations wait for PyTorch."""
+
+    XYXY_ABS = 0
+    XYWH_ABS = 1
 
 
 def data_root() -> Path:
@@ -27,7 +34,7 @@ def data_root() -> Path:
 
 def xyxy(annotation: Record) -> list[float]:
     """An annotation's box as zero-based (x0, y0, x1, y1) pixel edges."""
-    # BoxMode.convert goes through a float32 tensor: slow, and it rounds.
+    # Detectron2's conversion goes through a float32 tensor: slow, and it rounds.
     x, y, third, fourth = map(float, annotation["bbox"])
     match annotation["bbox_mode"]:
         case BoxMode.XYXY_ABS:
@@ -86,13 +93,13 @@ def read_yaml(path: Path) -> Any:
     """Every value stays text, so classes may be called "no" or "1"."""
     try:
         return yaml.load(read_bytes(path), yaml.BaseLoader)
-    except yaml.YAMLError as error:
+    except (RecursionError, yaml.YAMLError) as error:
         raise DapeError(f"{path}: not valid YAML: {error}") from error
 
 
 def hash_image(record: Record) -> str:
     try:
-        return hash_file(record["file_name"])
+        return hash_file_once(Path(record["file_name"]))
     except OSError as error:
         raise DapeError(f"{record['file_name']}: {error.strerror}.") from error
 

@@ -1,8 +1,8 @@
 """A frozen backbone's features on disk, so that it sees each view of an image once."""
 
-import copy
 import logging
 import math
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,9 @@ from torch import Tensor
 
 from ..files import atomic_path, cache_root, hash_values
 from ..modeling.frozen_vit import FrozenViT
+
+# The cache never takes the last of a disk, which checkpoints and results need.
+RESERVE_BYTES = 10**9
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +33,7 @@ class FeatureCache:
         self.backbone = backbone
         self.folder = folder
         self.limit_bytes = limit_bytes
+        self._scratch: dict[str, FeatureCache] = {}
         self.free_bytes = limit_bytes - sum(p.stat().st_size for p in folder.glob("*.safetensors"))
 
     @property
@@ -40,9 +44,9 @@ class FeatureCache:
         """A temporary image's features go to its "scratch" folder, and so vanish with it."""
         if "scratch" not in record:
             return self
-        cache = copy.copy(self)
-        cache.folder, cache.free_bytes = Path(record["scratch"]), math.inf
-        return cache
+        if (folder := record["scratch"]) not in self._scratch:
+            self._scratch[folder] = FeatureCache(self.backbone, Path(folder), math.inf)
+        return self._scratch[folder]
 
     def expect(self, pixels: int) -> None:
         """Images that will not all fit must leave half of the cache to test images and shots.
@@ -71,7 +75,9 @@ class FeatureCache:
         if self.full:
             return features
         content = save({"features": features})
-        self.free_bytes -= len(content)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        spare = shutil.disk_usage(self.folder).free - RESERVE_BYTES  # others write there too
+        self.free_bytes = min(self.free_bytes, spare) - len(content)
         if self.full:
             self._warn()
         else:
@@ -81,8 +87,8 @@ class FeatureCache:
 
     def _warn(self) -> None:
         logger.warning(
-            "The feature cache %s is full, so the backbone will rerun for each further image. "
-            "Delete it to clear out old entries, or raise DATALOADER.FEATURE_CACHE_GB.",
+            "The feature cache %s, or its disk, is full. The backbone will rerun for each further "
+            "image. Delete it to clear out old entries, or raise DATALOADER.FEATURE_CACHE_GB.",
             self.folder,
         )
 

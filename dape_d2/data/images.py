@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from detectron2.data.detection_utils import convert_PIL_to_numpy
 from PIL import ExifTags, Image
 
 from ..errors import DapeError
@@ -47,18 +46,21 @@ def read_header(path: str | Path) -> Header:
         return Header(height, width, orientation)
 
 
-def load_image(source: ImageSource, image_format: str = "RGB") -> np.ndarray:
-    """The upright (H, W, 3) uint8 pixels of a file, a PIL image, or an RGB, RGBA or grey array.
-
-    Args:
-        image_format: that of the result, as in `INPUT.FORMAT`.
-    """
+def load_image(source: ImageSource) -> np.ndarray:
+    """The upright (H, W, 3) uint8 RGB pixels of a file, a PIL image, or an RGB(A) or grey array."""
     if isinstance(source, np.ndarray):
         source = _from_array(source)
     if isinstance(source, Image.Image):
-        return convert_PIL_to_numpy(_as_shown(source), image_format)
+        return np.asarray(_as_shown(source).convert("RGB"))
     with _opened(source) as image:
-        return convert_PIL_to_numpy(_as_shown(image), image_format)
+        return load_image(image)
+
+
+def check_decodes(path: str | Path) -> None:
+    """Refuse a file that `load_image` would refuse."""
+    with _opened(path) as image:
+        image.draft("L", (1, 1))  # a JPEG is still read to its end, but at an eighth of the size
+        image.load()
 
 
 @contextmanager

@@ -57,15 +57,25 @@ class _MappedRecords:
     records: Sequence[Record]
     mapper: Mapper
 
-    def __getitem__(self, draw: Draw) -> Record:
-        return self.mapper(self.records[draw[0]], draw[1])
+    def __getitem__(self, draw: Draw) -> Record | DapeError:
+        try:
+            return self.mapper(self.records[draw[0]], draw[1])
+        except DapeError as error:  # raised in a worker, its message would become a traceback
+            return error
+
+
+def _or_raise(batch: list[Any]) -> list[Record]:
+    for item in batch:
+        if isinstance(item, DapeError):
+            raise item
+    return batch
 
 
 def _load(cfg: CfgNode, records: Sequence[Record], mapper: Mapper, **options: Any) -> Iterator[Any]:
     # A cache miss runs the backbone, which lives in this process.
     workers = 0 if mapper.cache else min(cfg.DATALOADER.NUM_WORKERS, os.cpu_count() or 1)
     mapped: Any = _MappedRecords(records, mapper)
-    return iter(DataLoader(mapped, num_workers=workers, collate_fn=list, **options))
+    return map(_or_raise, DataLoader(mapped, num_workers=workers, collate_fn=list, **options))
 
 
 def annotated(records: Sequence[Record]) -> list[Record]:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.data import transforms as T
-from detectron2.structures import Boxes, Instances
+from detectron2.structures import BitMasks, Boxes, Instances
 from torch import Tensor
 
 from ..errors import DapeError
@@ -21,10 +21,10 @@ from .images import load_image
 from .masks import transformed_masks
 
 
-def read_image(record: Record, image_format: str = "RGB") -> np.ndarray:
-    """The record's (H, W, 3) uint8 pixels."""
+def read_image(record: Record) -> np.ndarray:
+    """The record's (H, W, 3) uint8 RGB pixels."""
     name = record["file_name"]
-    image = load_image(name, image_format)
+    image = load_image(name)
     if image.shape[:2] != (record["height"], record["width"]):
         raise DapeError(
             f"{name} is {image.shape[1]}x{image.shape[0]} pixels, "
@@ -74,7 +74,6 @@ class Mapper:
     flip: bool = False
     crop_sides: Sequence[float] = ()
     sizes_before_crop: Sequence[int] = ()
-    image_format: str = "RGB"
     masks: bool = False
     cache: FeatureCache | None = None
 
@@ -92,7 +91,6 @@ class Mapper:
             flip=is_train and options.RANDOM_FLIP == "horizontal",
             crop_sides=options.CROP.SIZE if crop else (),
             sizes_before_crop=options.CROP.MIN_SIZES,
-            image_format=options.FORMAT,
             masks=cfg.MODEL.MASK_ON,
             cache=None if crop else build_feature_cache(cfg),
         )
@@ -148,9 +146,7 @@ class Mapper:
         return view.resize(int(rng.choice(self.min_sizes)), self.max_size)
 
     def _pixels(self, record: Record, view: View) -> Tensor:
-        image = T.TransformList(list(view.transforms)).apply_image(
-            read_image(record, self.image_format)
-        )
+        image = T.TransformList(list(view.transforms)).apply_image(read_image(record))
         return torch.from_numpy(image.transpose(2, 0, 1).copy())
 
 
@@ -169,5 +165,6 @@ def _instances(record: Record, view: View, masks: bool) -> Instances:
     classes = torch.tensor([a["category_id"] for a in annotations], dtype=torch.int64)
     instances = Instances(view.size, gt_boxes=boxes, gt_classes=classes)
     if masks:
-        instances.gt_masks = transformed_masks(annotations, record, transforms, view.size)
+        moved = transformed_masks(annotations, record, transforms, view.size)
+        instances.gt_masks = BitMasks(torch.from_numpy(moved))
     return instances[boxes.nonempty()]

@@ -1,15 +1,15 @@
 """COCO's segmentations: polygons, and run-length codes as lists or strings."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from detectron2.data import transforms as T
-from detectron2.structures import BitMasks
 from pycocotools import mask as mask_util
 
 from ..errors import DapeError
 from .dataset import Dataset, Record, finite
+
+if TYPE_CHECKING:
+    from detectron2.data.transforms import TransformList
 
 # A compressed run-length code: {"size": [height, width], "counts": bytes}.
 Rle = dict[str, Any]
@@ -27,9 +27,9 @@ def to_rle(annotation: Record, record: Record) -> Rle:
 
 
 def transformed_masks(
-    annotations: list[Record], record: Record, transforms: T.TransformList, size: tuple[int, int]
-) -> BitMasks:
-    """(G, H, W) masks after `transforms`, which end at `size`."""
+    annotations: list[Record], record: Record, transforms: "TransformList", size: tuple[int, int]
+) -> np.ndarray:
+    """(G, H, W) boolean masks after `transforms`, which end at `size`."""
     masks = np.zeros((len(annotations), *size), dtype=bool)
     for mask, annotation in zip(masks, annotations):
         if isinstance(shape := _parse(annotation, record), dict):
@@ -37,7 +37,7 @@ def transformed_masks(
         else:
             moved = [transforms.apply_coords(polygon) for polygon in shape]
             mask[:] = mask_util.decode(_rasterise(moved, size))
-    return BitMasks(torch.from_numpy(masks))
+    return masks
 
 
 def check_masks(dataset: Dataset) -> None:

@@ -8,10 +8,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from detectron2.structures import BoxMode
 
 from ..errors import DapeError
-from .dataset import Dataset, Record, xyxy
+from .dataset import BoxMode, Dataset, Record, xyxy
 from .images import ON_ITS_SIDE, Header, read_header
 
 # Tools disagree by a pixel on where an image starts, and YOLO's fractions are rounded.

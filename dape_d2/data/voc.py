@@ -5,7 +5,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from ..errors import DapeError
-from .dataset import Dataset, Record, class_name, finite, make_annotation, read_lines
+from .dataset import Dataset, Record, class_name, finite, make_annotation, read_bytes, read_lines
 
 VOC_CLASSES = (
     "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow",
@@ -40,7 +40,7 @@ def read_voc_files(
     labels, records = {name: label for label, name in enumerate(classes or ())}, []
     for image_id, path in files:
         try:
-            root = ElementTree.parse(path).getroot()
+            root = ElementTree.fromstring(read_bytes(path))
             if root.tag.lower() != "annotation":
                 raise ValueError(f"not a VOC file: it starts with <{root.tag}>, not <annotation>")
             objects, stated = root.findall("object"), root.findtext("filename", "").strip()
@@ -55,8 +55,6 @@ def read_voc_files(
                     "annotations": [_object(node, labels) for node in objects],
                 }
             )
-        except OSError as error:
-            raise DapeError(f"{path}: {error.strerror}.") from error
         except (ElementTree.ParseError, LookupError, ValueError) as error:
             raise DapeError(f"{path}: {error}.") from error
     dataset = Dataset(tuple(labels), records)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import DapeError
-from .dataset import Dataset, class_name, read_lines, read_yaml
+from .dataset import Dataset, class_name, read_bytes, read_lines, read_yaml
 from .locate import PART_WORDS, list_files, part_named, subfolders, tails
 from .yolo import is_image_list, read_yolo, twin
 
@@ -81,7 +81,7 @@ def _has_labels(folder: Path) -> bool:
 
 
 def _data_yamls(folder: Path) -> list[Path]:
-    return [file for file in list_files(folder, YAML_SUFFIXES) if b"names:" in file.read_bytes()]
+    return [file for file in list_files(folder, YAML_SUFFIXES) if b"names:" in read_bytes(file)]
 
 
 def _yaml_names(file: Path, content: Any) -> list[str]:

@@ -11,7 +11,9 @@ from detectron2.evaluation import inference_context
 
 from ..data.dataset import Dataset, Record
 from ..data.loader import inference_batches
-from ..evaluation import BoxEvaluator, MaskEvaluator, Metric
+from ..evaluation import Metric
+from ..evaluation.evaluator import BoxEvaluator
+from ..evaluation.masks import MaskEvaluator
 from ..modeling import FrozenViT
 
 # More would only wait for the interpreter's lock.

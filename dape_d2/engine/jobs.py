@@ -16,7 +16,7 @@ from ..data.dataset import Dataset, concatenate
 from ..data.masks import check_masks
 from ..errors import DapeError
 from ..evaluation import coco_average_precision, voc07_average_precision
-from ..files import write_json
+from ..files import set_aside, to_json, write_json
 from ..weights import load_weights, read_weights
 from .checkpoint import AtomicCheckpointer
 from .inference import evaluate
@@ -45,7 +45,7 @@ def train_and_score(cfg: CfgNode, resume: bool = False) -> Scores:
     if tests and cfg.TEST.EVAL_PERIOD:
         trainer.register_hooks([hooks.EvalHook(cfg.TEST.EVAL_PERIOD, score)])
     trainer.train()
-    return scores or score()
+    return _keep(cfg, scores or score())
 
 
 def score_only(cfg: CfgNode, resume: bool = False) -> Scores:
@@ -65,7 +65,7 @@ def score_only(cfg: CfgNode, resume: bool = False) -> Scores:
     cfg.MODEL.WEIGHTS = source
     model = build_model(cfg)
     load_weights(model, Path(source))
-    return _score(cfg, model, tests)
+    return _keep(cfg, _score(cfg, model, tests))
 
 
 def _load(cfg: CfgNode, name: str) -> Dataset:
@@ -91,6 +91,13 @@ def _score(cfg: CfgNode, model: Any, tests: dict[str, Dataset]) -> Scores:
         metric = voc07_average_precision if is_voc(name) else coco_average_precision
         groups = MetadataCatalog.get(name).get("class_groups")
         scores[name] = evaluate(cfg, model, dataset, metric).evaluate(groups)
+    return scores
+
+
+def _keep(cfg: CfgNode, scores: Scores) -> Scores:
     if scores and comm.is_main_process():
-        write_json(Path(cfg.OUTPUT_DIR, "scores.json"), scores)
+        file = Path(cfg.OUTPUT_DIR, "scores.json")
+        if file.exists() and file.read_bytes() != to_json(scores).encode(errors="replace"):
+            logger.info("The earlier scores are now in %s", set_aside(file))
+        write_json(file, scores)
     return scores

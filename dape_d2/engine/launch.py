@@ -3,8 +3,10 @@
 import datetime
 import os
 import socket
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from multiprocessing import parent_process
 
 import torch
 from detectron2.utils import comm
@@ -43,7 +45,7 @@ def launch(work: Callable[[], None], cluster: Cluster) -> None:
         )
         return
     if not 0 <= cluster.machine_rank < cluster.machines:
-        raise DapeError(f"--machine-rank must be from 0 to {cluster.machines - 1}.")
+        raise DapeError("--machine-rank must be from 0 to one less than --num-machines.")
     if cluster.processes * cluster.machines == 1:
         work()
         return
@@ -70,6 +72,17 @@ def take_share(index: int, sharers: int, device: str) -> None:
     torch.set_num_threads(max(1, torch.get_num_threads() // sharers))
     if device == "cuda":
         torch.cuda.set_device(index)
+
+
+def end_with_parent() -> None:
+    """A killed command must not leave workers behind that hold its locks, memory and GPUs."""
+
+    def watch() -> None:
+        if parent := parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _free_local_url() -> str:

@@ -3,25 +3,24 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from detectron2.structures import Instances
 from PIL import Image
 
 from ..data.dataset import Dataset, Record
-from ..data.images import IMAGE_SUFFIXES, load_image, read_header
-from ..data.locate import fold, list_files
-from ..data.video import VIDEO_SUFFIXES, Video, video_writer
+from ..data.images import load_image, read_header
+from ..data.masks import encode
+from ..data.video import Video, video_writer
 from ..errors import DapeError
-from ..evaluation.predictions import Row, describe, to_rows, write_predictions
+from ..evaluation.predictions import PREDICTIONS_FILE, Row, write_predictions
+from ..fields import patches_of
 from ..files import atomic_path
 from ..progress import track
 from ..visualize import JPEG_QUALITY, draw_instances
 from .predictor import Predictor
-
-PREDICTIONS_FILE = "predictions.json"
 
 logger = logging.getLogger(__name__)
 
@@ -33,42 +32,8 @@ def predict_dataset(predictor: Predictor, dataset: Dataset, tiles: bool = True) 
     return [
         (index, *row)
         for index, record in enumerate(track(dataset.records, "Predicting"))
-        for row in to_rows(predictor.detect(record["file_name"], tiles))
+        for row in _to_rows(predictor.detect(record["file_name"], tiles))
     ]
-
-
-def plan_outputs(inputs: Sequence[Path], out: Path, overwrite: bool = False) -> dict[Path, Path]:
-    """Each image or video among the inputs, with the file for its annotated copy."""
-    if out.exists() and not out.is_dir():
-        raise DapeError(f"{out} is a file, not a folder.")
-    files = {file.resolve(): file for path in inputs for file in _media_in(path, out)}
-    plan, taken = {}, set()
-    for file in files.values():
-        suffix = ".mp4" if file.suffix.lower() in VIDEO_SUFFIXES else ".jpg"
-        names = (f"{file.stem}{f'-{n}' * (n > 1)}{suffix}" for n in count(1))
-        plan[file] = out / next(name for name in names if fold(name) not in taken)
-        taken.add(fold(plan[file].name))
-    for target in (out / PREDICTIONS_FILE, *plan.values()):
-        if target.resolve() in files:
-            raise DapeError(f"{target} is an input, and would be replaced. Choose another --out.")
-        if target.exists() and not overwrite:
-            raise DapeError(f"{target} exists. Choose another --out, or pass --overwrite.")
-    return plan
-
-
-def _media_in(path: Path, out: Path) -> list[Path]:
-    if not path.exists():
-        raise DapeError(f"{path}: no such file or folder.")
-    if not path.is_dir():
-        return [path]
-    if path.resolve() == out.resolve():
-        raise DapeError(f"{out} holds the inputs. Choose another --out.")
-    files = list_files(path, IMAGE_SUFFIXES | VIDEO_SUFFIXES, nested=True)
-    if out.resolve().is_relative_to(path.resolve()):  # earlier results are no inputs
-        files = [file for file in files if not file.parent.resolve().is_relative_to(out.resolve())]
-    if not files:
-        raise DapeError(f"{path} holds no images or videos.")
-    return files
 
 
 @dataclass(frozen=True)
@@ -115,5 +80,29 @@ class Annotator:
     def _annotate(self, pixels: np.ndarray) -> tuple[Record, Image.Image]:
         found = self.predictor.detect(pixels, self.tiles)
         shown = found[found.scores >= self.threshold]
-        entry = describe(found, self.predictor.class_ids, self.threshold)
+        entry = _describe(found, self.predictor.class_ids, self.threshold)
         return entry, draw_instances(pixels, shown, self.predictor.classes)
+
+
+def _to_rows(found: Instances) -> list[list[Any]]:
+    """[name, score, x, y, width, height] of each detection, rounded as the file has them."""
+    columns = (found.pred_names, found.scores.tolist(), found.pred_boxes.tensor.tolist())
+    return [
+        [name, round(score, 8), *(round(value, 2) for value in (x0, y0, x1 - x0, y1 - y0))]
+        for name, score, (x0, y0, x1, y1) in zip(*columns)
+    ]
+
+
+def _describe(found: Instances, class_ids: Sequence[int | str], threshold: float) -> Record:
+    """An image's entry. Average precision needs the weak detections too, so they are kept apart."""
+    strong = found.scores >= threshold
+    shown, (height, width) = found[strong], found.image_size
+    detections = [
+        {"category_id": class_ids[label], "name": name, "score": score, "bbox": box}
+        for label, (name, score, *box) in zip(shown.pred_classes.tolist(), _to_rows(shown))
+    ]
+    for detection, patch in zip(detections, patches_of(shown)):
+        code = encode(patch.mask(found.image_size))
+        detection["segmentation"] = code | {"counts": code["counts"].decode()}
+    weak = _to_rows(found[~strong])
+    return {"width": width, "height": height, "detections": detections, "below_threshold": weak}

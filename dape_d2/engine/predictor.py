@@ -15,6 +15,7 @@ from ..data.images import ImageSource, load_image
 from ..data.mapper import View
 from ..errors import DapeError
 from ..fields import Column, to_patches
+from ..files import require_new
 from ..visualize import draw_instances
 from ..weights import save_model
 from .tiling import Window, merge, plan_windows
@@ -71,7 +72,7 @@ class Predictor:
 
     def detect(self, image: ImageSource, tiles: bool = True) -> Instances:
         """`predict` for all scores, with compact `pred_patches` in place of `pred_masks`."""
-        pixels = load_image(image, self.cfg.INPUT.FORMAT)
+        pixels = load_image(image)
         tile_size = self.cfg.TEST.TILE_SIZE or self.cfg.INPUT.MAX_SIZE_TEST
         height, width = pixels.shape[:2]
         windows = plan_windows(height, width, tile_size)[: None if tiles else 1]
@@ -87,10 +88,8 @@ class Predictor:
 
     def save(self, path: str | Path) -> None:
         """Write a model folder where there is nothing yet."""
-        folder = Path(path)
-        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-            raise DapeError(f"{folder} exists. Remove it or choose another name.")
-        save_model(self.model, self.cfg, folder)
+        require_new(Path(path), folder=True)
+        save_model(self.model, self.cfg, Path(path))
 
     def threshold(self, chosen: float | None = None) -> float:
         """`chosen`, or else the model's own."""

@@ -1,15 +1,14 @@
+"""Metrics, which need no PyTorch. `evaluator` and `masks` collect a model's outputs for them."""
+
 from .coco import coco_average_precision
-from .evaluator import BoxEvaluator, Detections, Metric, summarise
-from .masks import MaskEvaluator
+from .metrics import Detections, Metric, summarise
 from .voc import voc07_average_precision
 
 METRICS: dict[str, Metric] = {"coco": coco_average_precision, "voc07": voc07_average_precision}
 
 __all__ = [
     "METRICS",
-    "BoxEvaluator",
     "Detections",
-    "MaskEvaluator",
     "Metric",
     "coco_average_precision",
     "summarise",

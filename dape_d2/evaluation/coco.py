@@ -11,7 +11,7 @@ from hotcoco import COCO, COCOeval
 from ..data.coco import to_coco
 from ..data.dataset import Dataset
 from ..data.masks import Rle, to_rle
-from .evaluator import Detections
+from .metrics import Detections
 
 
 def coco_average_precision(

@@ -1,8 +1,8 @@
 """Collects detections and reports a metric for each class."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 from detectron2.evaluation import DatasetEvaluator
@@ -10,42 +10,11 @@ from detectron2.utils import comm
 
 from ..data.dataset import Dataset, Record
 from ..errors import DapeError
+from .metrics import Detections, Metric, summarise
 
 T = TypeVar("T")
-IOU_THRESHOLDS = np.arange(50, 100, 5) / 100
-
-
-class Detections(NamedTuple):
-    """N detections on a `Dataset`.
-
-    Attributes:
-        images: (N,) indices into its records.
-        classes: (N,) indices into its classes.
-        scores: (N,).
-        boxes: (N, 4) zero-based (x0, y0, x1, y1) pixel edges.
-    """
-
-    images: np.ndarray
-    classes: np.ndarray
-    scores: np.ndarray
-    boxes: np.ndarray
-
-
-# Returns average precision in percent, as (classes, sizes, IOU_THRESHOLDS); NaN without objects.
-# The first size is "all". COCO's small, medium and large may follow.
-Metric = Callable[[Dataset, Detections], np.ndarray]
 # Classes to average over besides all of them, by the prefix of their scores' names.
 Groups = Mapping[str, Collection[str]]
-
-
-def summarise(precision: np.ndarray, prefix: str = "") -> dict[str, float | None]:
-    """Means over those rows of a `Metric` that have objects; None if none has."""
-    columns = {"AP": precision[:, 0], "AP50": precision[:, 0, 0], "AP75": precision[:, 0, 5]}
-    columns |= dict(zip(("APs", "APm", "APl"), precision.swapaxes(0, 1)[1:]))
-    return {
-        prefix + name: None if np.isnan(values).all() else float(np.nanmean(values))
-        for name, values in columns.items()
-    }
 
 
 def in_order(by_image: dict[int, T]) -> list[T]:

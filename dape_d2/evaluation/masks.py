@@ -7,7 +7,8 @@ import numpy as np
 from ..data.dataset import Record
 from ..data.masks import Rle, encode
 from .coco import coco_average_precision
-from .evaluator import BoxEvaluator, Detections, in_order
+from .evaluator import BoxEvaluator, in_order
+from .metrics import Detections
 
 
 class MaskEvaluator(BoxEvaluator):

@@ -8,45 +8,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from detectron2.structures import Instances
-
 from ..data.coco import plain_id
 from ..data.dataset import Dataset, Record, finite, read_bytes
 from ..data.locate import fold, tails
-from ..data.masks import encode
 from ..errors import DapeError
-from ..fields import patches_of
 from ..files import write_text
 
 FORMAT_VERSION = 1
+PREDICTIONS_FILE = "predictions.json"
 # A detection on a data set: its record's index, class name, score, x, y, width and height.
 Row = tuple[Any, ...]
 
 logger = logging.getLogger(__name__)
-
-
-def to_rows(found: Instances) -> list[list[Any]]:
-    """[name, score, x, y, width, height] of each detection, rounded as the file has them."""
-    columns = (found.pred_names, found.scores.tolist(), found.pred_boxes.tensor.tolist())
-    return [
-        [name, round(score, 8), *(round(value, 2) for value in (x0, y0, x1 - x0, y1 - y0))]
-        for name, score, (x0, y0, x1, y1) in zip(*columns)
-    ]
-
-
-def describe(found: Instances, class_ids: Sequence[int | str], threshold: float) -> Record:
-    """An image's entry. Average precision needs the weak detections too, so they are kept apart."""
-    strong = found.scores >= threshold
-    shown, (height, width) = found[strong], found.image_size
-    detections = [
-        {"category_id": class_ids[label], "name": name, "score": score, "bbox": box}
-        for label, (name, score, *box) in zip(shown.pred_classes.tolist(), to_rows(shown))
-    ]
-    for detection, patch in zip(detections, patches_of(shown)):
-        code = encode(patch.mask(found.image_size))
-        detection["segmentation"] = code | {"counts": code["counts"].decode()}
-    weak = to_rows(found[~strong])
-    return {"width": width, "height": height, "detections": detections, "below_threshold": weak}
 
 
 def write_predictions(

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..data.dataset import Dataset
 from ..errors import DapeError
-from .evaluator import Detections, Metric, summarise
+from .metrics import Detections, Metric, summarise
 from .predictions import Row
 
 logger = logging.getLogger(__name__)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..data.dataset import Dataset, xyxy
-from .evaluator import IOU_THRESHOLDS, Detections
+from .metrics import IOU_THRESHOLDS, Detections
 
 # These are not exact tenths, so a recall of exactly 0.3 misses its point, as in published results.
 RECALL_POINTS = np.arange(0.0, 1.1, 0.1)

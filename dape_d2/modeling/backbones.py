@@ -9,6 +9,7 @@ from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import BACKBONE_REGISTRY, FPN, Backbone
 from detectron2.modeling.backbone.fpn import LastLevelMaxPool
+from huggingface_hub import try_to_load_from_cache
 from timm.layers import freeze_batch_norm_2d
 from timm.models.resnet import Bottleneck
 from torch import Tensor, nn
@@ -31,24 +32,32 @@ def create_timm_model(
     `keys` are the settings that `name` and `file` came from, for errors to cite.
     `stride_in_1x1` is whether the caller will move the strides, as MSRA's weights need.
     """
-    if file:
-        if not (path := weights_file(Path(file))).is_file():
-            raise DapeError(f"{path}: no such file ({keys[1]}).")
-        kwargs["pretrained_cfg_overlay"] = {"file": str(path)}
-        if path.suffix == ".pkl":
-            tensors = read_checkpoint(path)
-            if resnets.is_msra(tensors) and not stride_in_1x1:
-                raise DapeError(
-                    f"{path} is one of MSRA's ResNets: set MODEL.TIMM.STRIDE_IN_1X1 True."
-                )
-            kwargs["pretrained_cfg_overlay"] = {"state_dict": resnets.convert(tensors)}
+    if file and not weights_file(Path(file)).is_file():
+        raise DapeError(f"{weights_file(Path(file))}: no such file ({keys[1]}).")
+    if file.endswith(".pkl"):
+        tensors = read_checkpoint(Path(file))
+        if resnets.is_msra(tensors) and not stride_in_1x1:
+            raise DapeError(f"{file} is one of MSRA's ResNets: set MODEL.TIMM.STRIDE_IN_1X1 True.")
+        kwargs["pretrained_cfg_overlay"] = {"state_dict": resnets.convert(tensors)}
     try:
+        if file := file or (_downloaded(name) if pretrained else ""):
+            local = {"file": str(weights_file(Path(file))), "custom_load": file.endswith(".npz")}
+            kwargs.setdefault("pretrained_cfg_overlay", local)
         return timm.create_model(name, pretrained=pretrained or bool(file), **kwargs)
     except Exception as error:  # timm passes on the errors of several hub and file libraries
         raise DapeError(
             f"Cannot load the backbone {name} from {file or 'the hub'}: {error}\n"
             f"{keys[0]} names a timm model and {keys[1]} a local copy of its weights."
         ) from error
+
+
+def _downloaded(name: str) -> str:
+    """The hub's weights if they are here already. timm would ask the hub again on every start."""
+    recipe = timm.get_pretrained_cfg(name) if timm.is_model(name) else None
+    if not (recipe and recipe.hf_hub_id) or recipe.hf_hub_filename:
+        return ""
+    file = try_to_load_from_cache(recipe.hf_hub_id, "model.safetensors")
+    return file if isinstance(file, str) else ""
 
 
 @BACKBONE_REGISTRY.register()

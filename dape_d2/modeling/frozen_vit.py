@@ -99,6 +99,9 @@ class FrozenViT(Backbone):
         trunk, self.weights_hash = _load_trunk(
             options.NAME, options.PRETRAINED, options.FILE, kwargs, self.precision, device
         )
+        depth = len(trunk.blocks)
+        if not all(-depth <= index < depth for index in self.blocks):
+            raise DapeError(f"MODEL.TIMM.OUT_INDICES is {self.blocks}; there are {depth} blocks.")
         self._trunk = (trunk,)
         self.patch_size = trunk.patch_embed.patch_size[0]
         self.fingerprint = hash_values(

@@ -5,6 +5,7 @@ number of threads.
 """
 
 import functools
+import pickle
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -124,11 +125,15 @@ def _array(tensor: Tensor) -> np.ndarray:
     return (tensor.float() if tensor.dtype == torch.float16 else tensor).numpy()
 
 
-def _run(kernel: Callable[..., None], *tensors: Tensor) -> None:
+def _run(kernel: Any, *tensors: Tensor) -> None:
     threads = torch.get_num_threads()
     numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
     with _one_at_a_time:
-        kernel(*map(_array, tensors))
+        try:
+            kernel(*map(_array, tensors))
+        except (EOFError, pickle.UnpicklingError):  # a truncated file in Numba's cache
+            kernel.recompile()
+            kernel(*map(_array, tensors))
     # Numba's start-up resets the thread count of the OpenMP runtime that it shares with PyTorch.
     if torch.get_num_threads() != threads:
         torch.set_num_threads(threads)

@@ -8,8 +8,8 @@ from typing import Any
 from detectron2.config import CfgNode
 from safetensors.torch import save
 
-from ..config import dape_defaults, load_config
-from ..errors import DapeError
+from ..config import dape_defaults, read_config
+from ..errors import DapeError, explain
 from ..files import atomic_path, write_json, write_text
 
 FORMAT_VERSION = 1
@@ -38,30 +38,43 @@ def save_model(model: Any, cfg: CfgNode, folder: Path) -> None:
     del stored.MODEL["DEVICE"], stored["OUTPUT_DIR"]
 
     (folder / MANIFEST).unlink(missing_ok=True)
-    with atomic_path(folder / WEIGHTS) as temporary:
-        temporary.write_bytes(save({k: v.contiguous() for k, v in model.state_dict().items()}))
-    write_text(folder / CONFIG, stored.dump())
     manifest = {
         "format_version": FORMAT_VERSION,
         "classes": model.class_names,
         "trained_on": sorted(model.trained_on),
         "backbone_hash": backbone_hash(model),
     }
-    write_json(folder / MANIFEST, manifest)
+    try:
+        with atomic_path(folder / WEIGHTS) as temporary:
+            temporary.write_bytes(save({k: v.contiguous() for k, v in model.state_dict().items()}))
+        write_text(folder / CONFIG, stored.dump())
+        write_json(folder / MANIFEST, manifest)
+    except BaseException:  # half a model would stand in the way of the next attempt
+        for name in (WEIGHTS, CONFIG):
+            (folder / name).unlink(missing_ok=True)
+        raise
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         newer = manifest["format_version"] > FORMAT_VERSION
-    except (OSError, KeyError, TypeError, ValueError) as error:
-        raise DapeError(f"{folder} is not a complete model folder: {error}") from error
+        if not (newer or _is_names(manifest["classes"] + manifest.get("trained_on", []))):
+            raise ValueError("its classes are not a list of names")
+    except OSError as error:
+        raise DapeError(f"{folder} is not a complete model folder: {explain(error)}") from error
+    except (KeyError, TypeError, ValueError) as error:
+        raise DapeError(f"{folder / MANIFEST} is damaged: {error}.") from error
     if newer:
         raise DapeError(
             f"{folder} has model format {manifest['format_version']}, but this release reads up "
             f"to {FORMAT_VERSION}. Upgrade DAPE."
         )
     return manifest
+
+
+def _is_names(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(name, str) for name in value)
 
 
 def load_model_config(
@@ -72,6 +85,6 @@ def load_model_config(
     Models of `fewshot`'s own architectures have further keys: use its function of this name.
     """
     read_manifest(Path(folder))
-    cfg = load_config(Path(folder) / CONFIG, overrides, defaults)
+    cfg = read_config(Path(folder) / CONFIG, overrides, defaults)
     cfg.MODEL.FOLDER = str(folder)
     return cfg

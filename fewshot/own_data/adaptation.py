@@ -15,13 +15,11 @@ from dape_d2.data.loader import annotated
 from dape_d2.engine.predictor import Predictor
 from dape_d2.engine.trainer import MODEL_FOLDER
 from dape_d2.errors import DapeError
-from dape_d2.evaluation import coco_average_precision
 
 from ..config import load_config, load_model_config
 from ..heads import GENERAL_HEAD
 from ..methods.meta_dape import METHOD, MetaDAPEOnMaps
-from ..protocol.benchmark import Benchmark, Part
-from ..protocol.shots import ExactSampler, Request
+from ..protocol.exact_sampler import SeededOrder
 from .settings import FAMILIAR, recipe_for, settings_for
 
 LIMITS = ("MODEL.DAPE.NUM_QUERIES", "META.TEST_WAYS", "TEST.DETECTIONS_PER_IMAGE")
@@ -57,6 +55,8 @@ def adapt(
         base: a model to add the new classes to. What it knows stays as it is.
         overrides: alternating config keys and values.
     """
+    if shots is not None and shots < 1:
+        raise DapeError(f"Cannot learn from {shots} shots.")
     for key in overrides[::2]:
         if key in SUPERSEDED:
             raise DapeError(f"{key} has no effect here. Use {SUPERSEDED[key]}.")
@@ -66,7 +66,7 @@ def adapt(
     dataset = read_data(Path(data), Path(images) if images else None, part=part)
     dataset = _learnable(dataset, data, known.MODEL.CLASS_NAMES if known else ())
     if shots is not None:
-        dataset = _draw_shots(dataset, shots, seed)
+        dataset = SeededOrder(dataset).take(dataset.classes, shots, seed)
     logger.info(
         "Boxes to learn from: %s", ", ".join(f"{n} {k}" for n, k in dataset.counts().items())
     )
@@ -114,7 +114,7 @@ def _make_room(known: CfgNode, wanted: CfgNode, overridden: Sequence[str]) -> No
 
 def _learnable(dataset: Dataset, data: str | Path, known: Sequence[str]) -> Dataset:
     """The images and boxes of the new classes that have a usable box."""
-    candidates = _sampler(dataset).candidates
+    candidates = SeededOrder(dataset).candidates
     usable = [name for name in dataset.classes if name in candidates]
     if not usable:
         raise DapeError(f"{data} has no usable box. `dape data check` tells why.")
@@ -124,27 +124,6 @@ def _learnable(dataset: Dataset, data: str | Path, known: Sequence[str]) -> Data
         logger.info("The base model keeps what it knows of %s", ", ".join(kept))
     dataset = dataset.select(new)
     return Dataset(dataset.classes, annotated(dataset.records), dataset.class_ids)
-
-
-def _sampler(dataset: Dataset) -> ExactSampler:
-    part = Part(lambda: dataset)
-    return ExactSampler(
-        Benchmark(
-            name="own",
-            root=Path(),
-            train_part=part,
-            test_part=part,
-            splits={},
-            metric=coco_average_precision,
-        )
-    )
-
-
-def _draw_shots(dataset: Dataset, shots: int, seed: int) -> Dataset:
-    if shots < 1:
-        raise DapeError(f"Cannot learn from {shots} shots.")
-    chosen = _sampler(dataset).choose(Request(1, dataset.classes, shots, seed))
-    return Dataset(dataset.classes, chosen.records, dataset.class_ids)
 
 
 def _joint_classes(dataset: Dataset, known: CfgNode | None) -> tuple[list[str], list[int | str]]:

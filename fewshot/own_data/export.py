@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dape_d2.errors import DapeError
-from dape_d2.files import atomic_path
+from dape_d2.files import atomic_path, require_new
 
 from ..methods.meta_dape import MetaDAPEOnMaps
 from .adaptation import load
@@ -33,8 +33,7 @@ class _Graph(nn.Module):
 
 def export_onnx(folder: Path, out: Path) -> None:
     """The graph takes an image of any size as it is. Its metadata gives the size to resize to."""
-    if out.exists():
-        raise DapeError(f"{out} exists. Remove it or choose another name.")
+    require_new(out)
     if importlib.util.find_spec("onnxscript") is None:
         raise DapeError("Export needs two more packages: pip install onnxscript onnxruntime")
     predictor = load(folder, ["MODEL.DEVICE", "cpu", "MODEL.PRECISION", "fp32"])

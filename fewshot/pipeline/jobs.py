@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from dape_d2.errors import DapeError
+from dape_d2.errors import DapeError, explain
 
 from .stage import Stage
 
@@ -46,9 +46,9 @@ def attempt(stage: Stage) -> str | None:
     try:
         stage.run()
     except Exception as error:
-        expected = isinstance(error, DapeError | OSError)
-        message = str(error) if expected else f"{type(error).__name__}: {error}"
-        logger.error("%s failed: %s", stage.folder, message, exc_info=not expected)
+        known = explain(error)
+        message = known or f"{type(error).__name__}: {error}"
+        logger.error("%s failed: %s", stage.folder, message, exc_info=not known)
         return message
     return None
 

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 from detectron2.config import CfgNode
 from detectron2.modeling import META_ARCH_REGISTRY
 
-import dape_d2
 from dape_d2.data.feature_cache import frozen_backbone
 from dape_d2.files import hash_file, hash_values
 from dape_d2.precision import resolve_precision
 from dape_d2.weights import weights_file
 
+# The last release in which the same settings came to give other results. Raise it when they do.
+NUMERICS = "0.4.0"
 NO_EFFECT = (
     "OUTPUT_DIR",
     "DATASETS",
@@ -47,7 +48,7 @@ def config_keys(cfg: CfgNode) -> ConfigKeys:
     files = [(model, "WEIGHTS"), (model, "FOLDER"), (model["TIMM"], "FILE")]
     for node, key in [*files, (settings["COCO_RCNN"], "ENCODER_FILE")]:
         node[key] = node[key] and hash_file(weights_file(Path(node[key])))
-    shared = (dape_d2.__version__, backbone_hash(cfg))
+    shared = (NUMERICS, backbone_hash(cfg))
     # Methods with the same base architecture share its training, whatever their own sections hold.
     architecture = META_ARCH_REGISTRY.get(cfg.MODEL.META_ARCHITECTURE)
     adaptation = tuple(name for name in METHOD_SECTIONS if name not in architecture.config_sections)

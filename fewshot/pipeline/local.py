@@ -2,15 +2,13 @@
 
 import logging
 import multiprocessing
-import os
-import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 
-from dape_d2.engine.launch import check_processes, take_share
+from dape_d2.engine.launch import check_processes, end_with_parent, take_share
 
 from .jobs import Errors, Job, attempt
 
@@ -54,14 +52,7 @@ class _Worker:
 def _prepare(index: int, count: int, device: str, setup: Callable[[], object]) -> None:
     setup()
     take_share(index, count, device)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-
-
-def _end_with_parent() -> None:
-    """A killed sweep must not leave processes behind that hold its locks and GPUs."""
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+    end_with_parent()
 
 
 @dataclass(frozen=True)

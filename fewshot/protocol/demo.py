@@ -9,8 +9,9 @@ from PIL import Image, ImageDraw
 
 from dape_d2.data.coco import read_coco, to_coco
 from dape_d2.data.dataset import Dataset, Record, make_annotation
+from dape_d2.errors import DapeError
 from dape_d2.evaluation import voc07_average_precision
-from dape_d2.files import cache_root, hash_file, write_json
+from dape_d2.files import cache_root, hash_file, write_json, write_text
 
 from .benchmark import Benchmark, Part, hold_out
 
@@ -28,9 +29,10 @@ def load_demo() -> Benchmark:
     root.mkdir(parents=True, exist_ok=True)
     with FileLock(root / ".lock"):
         for seed, (part, count) in enumerate(NUM_IMAGES.items()):
-            if not (root / f"{part}.json").exists():
-                dataset = generate(root / part, count, seed)
-                write_json(root / f"{part}.json", to_coco(dataset, root))
+            file, seal = root / f"{part}.json", root / f"{part}.sha256"
+            if not _is_intact(file, seal):
+                write_json(file, to_coco(generate(root / part, count, seed), root))
+                write_text(seal, read_coco(file, root).fingerprint)
     return Benchmark(
         name="demo",
         root=root,
@@ -42,6 +44,13 @@ def load_demo() -> Benchmark:
         preset="tiny",
         num_seeds=3,
     )
+
+
+def _is_intact(file: Path, seal: Path) -> bool:
+    try:
+        return seal.read_bytes() == read_coco(file, file.parent).fingerprint.encode()
+    except (DapeError, OSError):
+        return False
 
 
 def generate(folder: Path, count: int, seed: int) -> Dataset:

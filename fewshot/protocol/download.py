@@ -17,7 +17,9 @@ from urllib.request import Request, urlopen
 from filelock import FileLock
 from torchvision.datasets.voc import DATASET_YEAR_DICT
 
+from dape_d2.data.dataset import read_lines
 from dape_d2.errors import DapeError
+from dape_d2.files import write_text
 from dape_d2.progress import track
 
 CHUNK_BYTES = 2**20
@@ -81,12 +83,15 @@ def download_benchmark(name: str, root: Path) -> None:
     with FileLock(archives / ".lock"):
         for source in SOURCES[name]:
             file = archives / source.url.rsplit("/", 1)[1]
+            listing = root / ".unpacked" / f"{file.name}.txt"
+            if listing.exists() and all((root / line).exists() for line in read_lines(listing)):
+                continue
             if not file.exists():
                 _download(source, file)
             elif not _is_intact(file, source.md5):
                 raise DapeError(f"{file} is corrupted. Delete it to fetch it again.")
             logger.info("Unpacking %s", file)
-            _lay_out(source, file, root)
+            write_text(listing, "\n".join(_lay_out(source, file, root)))
     logger.info("%s is ready in %s. You may delete %s.", name, root, archives)
 
 
@@ -135,7 +140,9 @@ def _is_intact(file: Path, md5: str) -> bool:
     return True
 
 
-def _lay_out(source: Source, file: Path, root: Path) -> None:
+def _lay_out(source: Source, file: Path, root: Path) -> list[str]:
+    """Returns the files' names within `root`."""
+    names = []
     # Unpacked aside and then moved, so that no half-written file is ever taken for a whole one.
     with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
         if file.suffix == ".tar":
@@ -149,7 +156,9 @@ def _lay_out(source: Source, file: Path, root: Path) -> None:
         top = Path(scratch, source.inner)
         # VOC's image lists go last, since their presence marks a part as complete.
         for path in sorted(top.rglob("*"), key=lambda path: "ImageSets" in path.parts):
-            target = root / source.folder / path.relative_to(top)
-            if path.is_file() and not target.exists():
-                target.parent.mkdir(parents=True, exist_ok=True)
-                shutil.move(path, target)
+            if path.is_file():
+                names.append(str(source.folder / path.relative_to(top)))
+                if not (target := root / names[-1]).exists():
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    shutil.move(path, target)
+    return names

@@ -7,11 +7,12 @@ from functools import cached_property
 from pathlib import Path, PureWindowsPath
 
 from dape_d2.data.coco import read_coco
-from dape_d2.data.dataset import Dataset, Record
+from dape_d2.data.dataset import Dataset, Record, read_bytes
 from dape_d2.errors import DapeError
 from dape_d2.files import hash_values
 
 from .benchmark import Benchmark
+from .boxes import collect
 from .shots import Request
 from .tfa_sampler import ListSampler
 
@@ -70,7 +71,7 @@ class PublishedShots(ListSampler):
             boxes += (found := self.cut_to_k(name, self._read_list(file), request))
             if not found:
                 raise DapeError(f"{file}: none of its images shows a {name!r}.")
-        return self.collect(boxes)
+        return collect(self.pool, boxes)
 
     def _folder(self, split: int) -> Path:
         names = (name.format(split) for name in FOLDERS.get(self.benchmark.family, ()))
@@ -100,7 +101,7 @@ class PublishedShots(ListSampler):
         return self._by_stem[stem]
 
     def _read_list(self, file: Path) -> list[int]:
-        lines = file.read_text(encoding="utf-8-sig", errors="replace").splitlines()
+        lines = read_bytes(file).decode("utf-8-sig", errors="replace").splitlines()
         return [self._find(line.strip(), file) for line in lines if line.strip()]
 
     def _locate(self, name: str, file: Path) -> str:

@@ -5,8 +5,9 @@ from pathlib import Path
 from dape_d2.errors import DapeError
 
 from .benchmark import Benchmark
+from .exact_sampler import ExactSampler
 from .published_shots import PublishedShots
-from .shots import ExactSampler, Sampler
+from .shots import Sampler
 from .tfa_sampler import TfaSampler
 
 SAMPLERS = {sampler.name: sampler for sampler in (ExactSampler, TfaSampler)}

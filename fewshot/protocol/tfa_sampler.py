@@ -7,6 +7,7 @@ import logging
 import random
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from itertools import pairwise
 
 from dape_d2.data.dataset import Dataset
@@ -14,7 +15,8 @@ from dape_d2.errors import DapeError
 from dape_d2.files import hash_values
 
 from .benchmark import Benchmark
-from .shots import Box, Request, Sampler
+from .boxes import Box, Index, collect, index_boxes
+from .shots import Request, Sampler
 
 SHOTS = {"voc": (1, 2, 3, 5, 10), "coco": (1, 2, 3, 5, 10, 30)}
 # TFA's own script never stops if no choice of whole images adds up to K.
@@ -25,6 +27,10 @@ logger = logging.getLogger(__name__)
 
 class ListSampler(Sampler):
     """Shots from lists of images, which may hold more than K boxes of their class."""
+
+    @cached_property
+    def candidates(self) -> Index:
+        return index_boxes(self.pool, lambda annotation, _: not annotation.get("iscrowd"))
 
     def cut_to_k(self, name: str, images: Sequence[int], request: Request) -> list[Box]:
         """A seeded choice of K among the class's boxes in the listed images."""
@@ -62,11 +68,12 @@ class TfaSampler(ListSampler):
         if request.shots not in (counts := SHOTS[self.benchmark.family]):
             raise DapeError(f"TFA's sampler draws {counts} shots, not {request.shots}.")
         lists = self.image_lists(request.seed)
-        return self.collect(
+        boxes = (
             box
             for name in request.classes
             for box in self.cut_to_k(name, lists[name][request.shots], request)
         )
+        return collect(self.pool, boxes)
 
     def image_lists(self, seed: int) -> dict[str, dict[int, list[int]]]:
         """Class name -> K -> indices of its images, in the order of TFA's file."""

@@ -8,7 +8,6 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from dape_d2.errors import DapeError
-from dape_d2.visualize import plain_text
 
 from .labels import describe, distinguishing, headline, systems
 from .rows import Row, mean_and_interval, student_interval, tfa_interval
@@ -66,7 +65,7 @@ def _series(
         axes = figure.add_subplot(height, width, place)
         title = ", ".join(map(str.format, ("{}", "split {}", "{}-shot"), panel))
         axes.set(
-            title=plain_text(title), ylabel=("Difference in " * ("versus" in rows[0])) + metric
+            title=_plain_text(title), ylabel=("Difference in " * ("versus" in rows[0])) + metric
         )
         axes.grid(alpha=0.3)
         for index, line in enumerate(lines):
@@ -91,4 +90,9 @@ def _label(row: Row, fields: Sequence[str]) -> str:
     if row.get("published"):
         return f"{row['method']}, published: {row['backbone']}, {row['protocol']}"
     versus = f" minus {row['versus']['method']}" if "versus" in row else ""
-    return plain_text(", ".join(filter(None, describe(row, fields))) + versus)
+    return _plain_text(", ".join(filter(None, describe(row, fields))) + versus)
+
+
+def _plain_text(text: str) -> str:
+    """Matplotlib would read text between dollar signs as a formula."""
+    return text.replace("$", r"\$")

@@ -9,6 +9,7 @@ from typing import Self
 
 import numpy as np
 
+from dape_d2.data.dataset import read_bytes
 from dape_d2.errors import DapeError
 from dape_d2.evaluation import summarise
 from dape_d2.files import write_json
@@ -59,14 +60,21 @@ class Outcome:
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
-            content = json.loads(path.read_bytes())
+            content = json.loads(read_bytes(path))
             if content.pop("format_version") > FORMAT_VERSION:
                 raise DapeError(f"{path} was written by a newer release. Upgrade DAPE.")
             conditions = content.pop("conditions")
             conditions["overrides"] = tuple(conditions["overrides"])
-            return cls(conditions=Conditions(**conditions), **content)
-        except (OSError, AttributeError, KeyError, TypeError, ValueError) as error:
-            raise DapeError(f"{path} is not a readable result record: {error!r}") from error
+            outcome = cls(conditions=Conditions(**conditions), **content)
+            # Values of the wrong kind fail here, where the file is known, and not in the table.
+            hash((outcome.conditions, outcome.seed))
+            for scores in (content.get("metrics", {}), *content.get("per_class", {}).values()):
+                sum(value for value in scores.values() if value is not None)
+        except KeyError as error:
+            raise DapeError(f"{path} is not a readable result record: no {error}.") from error
+        except (AttributeError, TypeError, ValueError) as error:
+            raise DapeError(f"{path} is not a readable result record: {error}.") from error
+        return outcome
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from scipy import stats
-
 from dape_d2.errors import DapeError
 
 from .record import Conditions, Failure, Outcome, Result, Scores
@@ -29,8 +27,11 @@ def tfa_interval(values: Sequence[float]) -> float:
 
 def student_interval(values: Sequence[float]) -> float | None:
     """Unlike TFA's, it covers 95% for few values too, as a claim of a difference needs."""
-    count = len(values)
-    return float(stats.t.ppf(0.975, count - 1) * stats.sem(values)) if count > 1 else None
+    from scipy.special import stdtrit  # it takes longer to load than a table to print
+
+    if (count := len(values)) < 2:
+        return None
+    return float(stdtrit(count - 1, 0.975)) * statistics.stdev(values) / math.sqrt(count)
 
 
 def mean_and_interval(values: Iterable[float | None], interval: Interval = tfa_interval) -> Scores:

@@ -56,3 +56,15 @@ def test_stored_memory_is_linear_for_lrpe_and_quadratic_for_the_full_encoding(tm
     assert 2.5 < low_rank[1] / low_rank[0] < 3.01
     assert full[1] / full[0] > 7
     assert Image.open(tmp_path / "memory.png").format == "PNG"
+
+
+def test_a_task_that_dies_does_not_cost_the_rows_before_it(monkeypatch):
+    def interleave(workload, systems, subjects, repeats):
+        if subjects[0].task == "training":
+            raise MemoryError
+        return {subject: [(1, 1)] for subject in subjects}
+
+    monkeypatch.setattr("dape_d2.bench.measure._interleave", interleave)
+    result = CliRunner().invoke(app, ["bench", "--json"], catch_exceptions=False)
+    assert result.exit_code == 1
+    assert {row["task"] for row in json.loads(result.stdout)} == {"inference"}

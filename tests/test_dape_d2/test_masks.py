@@ -17,7 +17,8 @@ from dape_d2 import DapeError
 from dape_d2.data.catalog import load_dataset
 from dape_d2.data.mapper import Mapper
 from dape_d2.data.masks import check_masks, encode, to_rle
-from dape_d2.evaluation import MaskEvaluator, coco_average_precision
+from dape_d2.evaluation import coco_average_precision
+from dape_d2.evaluation.masks import MaskEvaluator
 from dape_d2.losses import HungarianMatcher
 from dape_d2.losses.masks import MaskCriterion, MaskFeatures
 from dape_d2.modeling.mask_head import add_masks

@@ -1,7 +1,10 @@
+from pathlib import Path
+
 import numpy as np
 import torch
 from detectron2.structures import Boxes, Instances
 
+from dape_d2 import fonts
 from dape_d2.evaluation import Detections
 from dape_d2.visualize import draw_detections, draw_instances
 
@@ -31,3 +34,15 @@ def test_a_mask_tints_its_own_pixels_and_a_near_twin_box_is_not_drawn():
     assert np.array_equal(picture[35:85, 25:85].any(2), masks[0, 35:85, 25:85])
     assert np.array_equal(picture, draw_instances(image, instances[:1], ["$é\n", "b"]))
     assert not image.any()
+
+
+def test_a_name_that_the_default_font_lacks_takes_another_font_or_its_number(monkeypatch):
+    def picture(name):
+        boxes, scores = Boxes(torch.tensor([[5, 30, 90, 90]])), torch.tensor([0.9])
+        found = Instances((99, 99), pred_boxes=boxes, scores=scores, pred_classes=torch.tensor([0]))
+        return draw_instances(np.zeros((99, 99, 3), np.uint8), found, [name]).tobytes()
+
+    other = str(Path(fonts.DEFAULT_FONT).with_name("STIXGeneral.ttf"))
+    monkeypatch.setattr(fonts, "_installed", lambda: [__file__, other])
+    assert fonts.font_for("の") == other
+    assert picture("猫") == picture("class 1") != picture("の")

@@ -1,9 +1,12 @@
 import pytest
 from builders import write_coco, write_voc
+from detectron2 import structures
+from detectron2.data.datasets.builtin_meta import COCO_CATEGORIES
 
 from dape_d2 import DapeError
-from dape_d2.data.dataset import data_root
+from dape_d2.data.dataset import BoxMode, data_root
 from fewshot.config import method_config
+from fewshot.protocol.coco import NAMES
 from fewshot.protocol.registry import load_benchmark
 
 DOG = [("dog", 0, 1, 1, 30, 30)]
@@ -137,3 +140,8 @@ def test_a_yaml_benchmark_of_voc_folders_finds_its_own_classes(custom, tmp_path)
 def test_a_bad_benchmark_file_is_named_with_the_cause(custom, change, cause):
     with pytest.raises(DapeError, match=rf"(?s)mine\.yaml.*{cause}"):
         custom(**change)
+
+
+def test_cocos_names_and_box_modes_are_detectron2s():
+    assert {c["id"]: c["name"] for c in COCO_CATEGORIES if c["isthing"]} == NAMES
+    assert all(mode == structures.BoxMode[mode.name] for mode in BoxMode)

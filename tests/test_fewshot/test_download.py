@@ -114,3 +114,16 @@ def test_a_corrupted_file_is_refused_and_fetched_afresh(server, name):
     (server.folder / name).write_bytes(good)
     download.download_benchmark("coco14", data_root())
     assert set(server.starts) == {0}
+
+
+def test_deleted_archives_are_fetched_again_only_for_missing_files(server):
+    def fetches():
+        server.starts.clear()
+        download.download_benchmark("voc07", data_root())
+        shutil.rmtree(data_root() / "archives")
+        return len(server.starts)
+
+    assert (fetches(), fetches()) == (2, 0)
+    (image := data_root() / "VOC2007/JPEGImages/test.jpg").unlink()
+    assert fetches() == 1
+    assert image.exists()

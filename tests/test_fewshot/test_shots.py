@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from dape_d2 import DapeError
 from dape_d2.data.coco import read_coco
 from dape_d2.data.dataset import Dataset, make_annotation
-from fewshot.protocol.shots import ExactSampler, Request, write_shots
+from fewshot.protocol.exact_sampler import ExactSampler
+from fewshot.protocol.shots import Request, write_shots
 
 CLASSES = ("cat", "dog")
 

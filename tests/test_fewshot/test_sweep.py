@@ -207,7 +207,7 @@ def test_every_method_repeats_exactly_and_shares_a_base_model_where_it_can(sweep
     bases = [stage.parents[0].key for stage in sweep.stages]
     assert [bases.index(key) for key in bases] == [0, 0, 2, 3, 3, 5]
 
-    image = read_image(sweep.benchmark.test.records[0], "BGR")
+    image = read_image(sweep.benchmark.test.records[0])[..., ::-1]
     for stage in sweep.stages:
         cfg = fewshot.load_model_config(stage.parents[1].folder / "model")
         assert set(cfg.MODEL.CLASS_NAMES) == set(sweep.benchmark.train.classes)

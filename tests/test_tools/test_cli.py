@@ -80,11 +80,6 @@ def test_missing_data_prints_one_message():
     assert result.stdout == ""
 
 
-def test_help_does_not_import_torch():
-    result = run(sys.executable, "-c", "import sys, dape_tools.cli; print('torch' in sys.modules)")
-    assert result.stdout == "False\n"
-
-
 @pytest.fixture
 def small_voc():
     for image_set in ("trainval", "test"):

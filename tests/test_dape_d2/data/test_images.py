@@ -41,8 +41,8 @@ def test_deep_images_keep_their_shades(tmp_path, bits, suffix):
 
 def test_floats_are_stretched_and_transparency_is_white():
     assert load_image(Image.fromarray(np.float32([[-1, 0, 4]])))[0, :, 0].tolist() == [0, 51, 255]
-    assert load_image(np.uint8([[[9, 8, 7, 0], [9, 8, 7, 255]]]), "BGR").tolist() == [
-        [[255, 255, 255], [7, 8, 9]]
+    assert load_image(np.uint8([[[9, 8, 7, 0], [9, 8, 7, 255]]])).tolist() == [
+        [[255, 255, 255], [9, 8, 7]]
     ]
 
 

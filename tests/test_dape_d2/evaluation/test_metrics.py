@@ -7,12 +7,8 @@ from detectron2.structures import Boxes, Instances
 
 from dape_d2.data.dataset import Dataset, make_annotation
 from dape_d2.data.voc import read_voc
-from dape_d2.evaluation import (
-    BoxEvaluator,
-    Detections,
-    coco_average_precision,
-    voc07_average_precision,
-)
+from dape_d2.evaluation import Detections, coco_average_precision, voc07_average_precision
+from dape_d2.evaluation.evaluator import BoxEvaluator
 
 CLASSES = ("cat", "dog", "cow")
 METRICS = [voc07_average_precision, coco_average_precision]

@@ -27,7 +27,7 @@ def test_default_predictor_reproduces_a_saved_model(shapes, tmp_path, name, over
     expected = model([Mapper.from_config(cfg, False)(shapes.records[0])])[0]["instances"]
 
     predictor = DefaultPredictor(cfg)
-    image = read_image(shapes.records[0], "BGR")
+    image = read_image(shapes.records[0])[..., ::-1]
     actual = predictor(image)["instances"]
     assert predictor.model.class_names == ("1", "None", "猫: [x]")
     assert torch.equal(actual.pred_boxes.tensor, expected.pred_boxes.tensor)
