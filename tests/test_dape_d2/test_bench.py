@@ -67,4 +67,4 @@ def test_a_task_that_dies_does_not_cost_the_rows_before_it(monkeypatch):
     monkeypatch.setattr("dape_d2.bench.measure._interleave", interleave)
     result = CliRunner().invoke(app, ["bench", "--json"], catch_exceptions=False)
     assert result.exit_code == 1
-    assert {row["task"] for row in json.loads(result.stdout)} == {"inference"}
+    assert {row["task"] for row in json.loads(result.stdout.partition("Error")[0])} == {"inference"}

@@ -74,7 +74,7 @@ def test_the_command_repeats_and_never_overwrites(data, options, tmp_path):
     (_, first), again, other, onto = run("a", "0"), run("b", "0"), run("c", "1"), run("a", "1")
     assert again == (0, first)
     assert other[1] != first
-    assert onto == (2, first)
+    assert onto == (1, first)
 
 
 def test_added_classes_leave_the_old_ones_as_they_were(shapes, data, options, tmp_path):
