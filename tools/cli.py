@@ -1,7 +1,5 @@
 """The `dape` command. Libraries are imported inside the commands, so that --help is instant."""
 
-import gc
-
 import typer
 
 from . import adapt_commands, analysis_commands, data_commands, protocol_commands, train_net
@@ -43,7 +41,4 @@ def train(context: typer.Context) -> None:
 
 
 def main() -> None:
-    try:
-        app()
-    finally:
-        gc.freeze()  # or Python would search every object for garbage before it exits
+    app()

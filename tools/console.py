@@ -1,5 +1,6 @@
 """Start-up, logging and error reporting, shared by the entry points."""
 
+import atexit
 import contextlib
 import gc
 import importlib
@@ -72,6 +73,7 @@ def _import_models() -> None:
     if "fewshot" not in sys.modules:
         importlib.import_module("fewshot")
         gc.freeze()
+        atexit.register(gc.unfreeze)  # or Triton reports what is left as a leak
 
 
 def _import_without_models() -> None:

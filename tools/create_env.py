@@ -36,6 +36,9 @@ def create(environment_file: Path, prefix: Path) -> None:
     requirements = [line for entry in entries if isinstance(entry, dict) for line in entry["pip"]]
     asyncio.run(install_conda_packages(environment["channels"], specs, prefix))
     install_pip_packages(requirements, prefix, environment_file.parent)
+    # conda's pure packages come without bytecode. -E has it written whatever the user's settings.
+    warm_up = [str(prefix / "bin" / "python"), "-E", "-s", "-W", "ignore", "-c", "import fewshot"]
+    subprocess.check_call(warm_up)
 
 
 def main(environment_file: Path, prefix: Path, stamp: str) -> None:
