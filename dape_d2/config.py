@@ -124,7 +124,7 @@ def load_config(
         defaults: the keys that the file may set; by default, Detectron2's and DAPE's.
     """
     cfg = read_config(name, overrides, defaults)
-    check_values(cfg)
+    check_values(cfg, overrides[::2])
     return cfg
 
 

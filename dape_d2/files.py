@@ -59,16 +59,25 @@ def set_aside(path: Path) -> Path:
 
 def write_text(path: Path, text: str) -> None:
     with atomic_path(path) as temporary:
-        # The escape of a file name's stray byte is also JSON's, and reads back as that byte.
-        temporary.write_text(text, encoding="utf-8", errors="backslashreplace")
+        temporary.write_bytes(_encoded(text))
 
 
-def to_json(value: Any) -> str:
+def _encoded(text: str) -> bytes:
+    # The escape of a file name's stray byte is also JSON's, and reads back as that byte.
+    return text.encode(errors="backslashreplace")
+
+
+def _to_json(value: Any) -> str:
     return json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False) + "\n"
 
 
+def holds_other_json(path: Path, value: Any) -> bool:
+    """Whether `write_json` would replace a file with other content."""
+    return path.exists() and path.read_bytes() != _encoded(_to_json(value))
+
+
 def write_json(path: Path, value: Any) -> None:
-    write_text(path, to_json(value))
+    write_text(path, _to_json(value))
 
 
 def write_figure(path: Path, figure: Any) -> None:

@@ -1,8 +1,9 @@
 """Checks of config values that would otherwise fail late or go wrong silently."""
 
 import logging
+import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -35,6 +36,10 @@ POSITIVE = [
 ]
 # No number in these sections means anything below zero.
 UNSIGNED = ("SOLVER", "INPUT", "DATALOADER", "TEST", "MODEL.DAPE", "MODEL.MASK_DAPE")
+UNLIMITED = (
+    "DATALOADER.FEATURE_CACHE_GB",
+    *("SOLVER.CLIP_GRADIENTS.CLIP_VALUE", "SOLVER.CLIP_GRADIENTS.NORM_TYPE"),
+)
 # Detectron2's own trainer reads these, and ours does not.
 IGNORED = [
     *(f"SOLVER.{key}" for key in ("NESTEROV", "WEIGHT_DECAY_NORM", "WEIGHT_DECAY_BIAS")),
@@ -94,7 +99,7 @@ def require_positive(cfg: CfgNode, *keys: str) -> None:
 def require_not_negative(cfg: CfgNode, *keys: str) -> None:
     """A section stands for all the numbers in it."""
     for key, value in (item for name in keys for item in _numbers(cfg, name)):
-        if not value >= 0:
+        if not (0 <= value < math.inf or (value == math.inf and key in UNLIMITED)):
             raise DapeError(f"{key} is {value}, but must be zero or more.")
 
 
@@ -121,7 +126,7 @@ def detectors() -> list[str]:
     return [name for name, model in META_ARCH_REGISTRY if hasattr(model, "class_tensors")]
 
 
-def check_values(cfg: CfgNode) -> None:
+def check_values(cfg: CfgNode, overridden: Sequence[str]) -> None:
     """Checks for a config about to be run. Saved models are exempt, so that they always open."""
     require_not_negative(cfg, *UNSIGNED)
     require_positive(cfg, "MODEL.DAPE.FFN_DIM", "INPUT.MAX_SIZE_TRAIN", "INPUT.MAX_SIZE_TEST")
@@ -130,13 +135,16 @@ def check_values(cfg: CfgNode) -> None:
     if cfg.INPUT.MIN_SIZE_TRAIN_SAMPLING == "range":
         span = (lambda v: len(v) == 2 and v[0] <= v[1], "the two ends of its range")
         require_lists(cfg, {"INPUT.MIN_SIZE_TRAIN": span})
-    defaults = get_cfg()
-    if changed := [key for key in IGNORED if _value(cfg, key) != _value(defaults, key)]:
-        logger.warning("These settings have no effect in DAPE: %s.", ", ".join(changed))
+    defaults, name = get_cfg(), cfg.MODEL.META_ARCHITECTURE
+    unread = [key for key in IGNORED if _value(cfg, key) != _value(defaults, key)]
+    unread += [key for key in META_ARCH_REGISTRY.get(name).unread_keys if key in overridden]
+    if unread:
+        logger.warning("These settings have no effect on %s: %s.", name, ", ".join(unread))
 
 
 def check_config(cfg: CfgNode) -> None:
     require_positive(cfg, *POSITIVE)
+    require_not_negative(cfg, "TEST.TILE_SIZE", "TEST.SCORE_THRESH")
     for key, choices in CHOICES.items():
         require_choice(cfg, key, choices)
     require_choice(cfg, "MODEL.META_ARCHITECTURE", detectors())
@@ -148,19 +156,4 @@ def check_config(cfg: CfgNode) -> None:
     # A run of no steps turns given weights into a model folder.
     if cfg.SOLVER.MAX_ITER:
         require_positive(cfg, "SOLVER.MAX_ITER")
-    if (cfg.MODEL.META_ARCHITECTURE == "MaskDAPE") != cfg.MODEL.MASK_ON:
-        raise DapeError("MODEL.MASK_ON must be True for MaskDAPE, and for no other architecture.")
-    if cfg.MODEL.META_ARCHITECTURE.endswith("DAPE"):
-        _check_dape(cfg)
-
-
-def _check_dape(cfg: CfgNode) -> None:
-    dape = cfg.MODEL.DAPE
-    require_multiple(cfg, "MODEL.DAPE.HIDDEN_DIM", 8, dape.NUM_HEADS)
-    require_multiple(cfg, "MODEL.MASK_DAPE.DIM", 8)
-    frozen = cfg.MODEL.BACKBONE.NAME == "FrozenViT"
-    maps = 1 if frozen else len(cfg.MODEL.TIMM.OUT_INDICES) - cfg.MODEL.MASK_ON
-    if not 0 < maps <= dape.NUM_LEVELS:
-        raise DapeError(
-            f"MODEL.DAPE.NUM_LEVELS is {dape.NUM_LEVELS}, but the backbone gives {maps} maps."
-        )
+    META_ARCH_REGISTRY.get(cfg.MODEL.META_ARCHITECTURE).check_config(cfg)

@@ -5,7 +5,7 @@ from functools import partial
 from dape_d2.bench.dape import Model
 from dape_d2.bench.measure import SYSTEMS
 
-from .config import method_config
+from .config import method_config, method_files
 from .methods.lora import LoraTrainer
 from .methods.method import adapted_architecture
 
@@ -15,7 +15,9 @@ def _model(method: str) -> Model:
     return Model(cfg, LoraTrainer) if method == "lora" else Model(cfg)
 
 
+# finetune's model is the system "dape".
 ALL_SYSTEMS = SYSTEMS | {
     method: partial(_model, method)
-    for method in ("lora", "meta-dape", "sparse-rcnn", "coco-rcnn", "tfa")
+    for method, preset in method_files()
+    if preset == "paper" and method != "finetune"
 }

@@ -126,12 +126,17 @@ def load_model_config(folder: str | Path, overrides: Sequence[str] = ()) -> CfgN
     return cfg
 
 
+def method_files() -> dict[tuple[str, ...], Path]:
+    """The packaged `fewshot/<method>_<preset>.yaml` files, by method and preset."""
+    files = sorted((packaged_configs() / "fewshot").glob("*.yaml"))
+    return {tuple(file.stem.rsplit("_", 1)): file for file in files}
+
+
 def method_config(
     method: str, preset: str, overrides: Sequence[str] = (), family: str = ""
 ) -> CfgNode:
-    """Read the packaged `fewshot/<method>_<preset>.yaml`, or its version for a benchmark family."""
-    files = sorted((packaged_configs() / "fewshot").glob("*.yaml"))
-    choices = {tuple(file.stem.rsplit("_", 1)): file for file in files}
+    """Read a method's config, or its version for a benchmark family."""
+    choices = method_files()
     if (method, preset) not in choices:
         known = ", ".join("/".join(choice) for choice in choices)
         raise DapeError(f"There is no method/preset {method}/{preset}; choose from {known}.")

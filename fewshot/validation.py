@@ -3,7 +3,6 @@
 from detectron2.config import CfgNode
 from detectron2.modeling import META_ARCH_REGISTRY
 
-from dape_d2.errors import DapeError
 from dape_d2.validation import (
     CHOICES,
     FACTORS,
@@ -17,7 +16,6 @@ from dape_d2.validation import (
 )
 
 from .methods.coco_rcnn.model import REGULARISERS
-from .methods.meta_dape import MetaDAPEOnMaps
 
 POSITIVE = [
     *("ADAPT.IMS_PER_BATCH", "ADAPT.BASE_LR", "LORA.RANK", "META.WAYS", "META.MAX_SHOTS"),
@@ -41,13 +39,9 @@ def check_fewshot_values(cfg: CfgNode) -> None:
 def check_fewshot_config(cfg: CfgNode) -> None:
     require_positive(cfg, *POSITIVE)
     architecture = META_ARCH_REGISTRY.get(cfg.MODEL.META_ARCHITECTURE)
-    if cfg.ADAPT.MIN_ITER or not getattr(architecture, "learns_without_steps", False):
+    if cfg.ADAPT.MIN_ITER or not architecture.learns_without_steps:
         require_positive(cfg, "ADAPT.MIN_ITER")
     require_choice(cfg, "ADAPT.RANDOM_FLIP", CHOICES["INPUT.RANDOM_FLIP"])
     require_choice(cfg, "ADAPT.META_ARCHITECTURE", ["", *detectors()])
     require_choice(cfg, "COCO_RCNN.REGULARISER", list(REGULARISERS))
     require_multiple(cfg, "SPARSE_RCNN.HIDDEN_DIM", 8, cfg.SPARSE_RCNN.ATTENTION_HEADS)
-    if architecture is MetaDAPEOnMaps and (
-        cfg.MODEL.BACKBONE.NAME != "FrozenViT" or cfg.MODEL.DAPE.NUM_LEVELS != 2
-    ):
-        raise DapeError("MetaDAPEOnMaps needs the backbone FrozenViT and MODEL.DAPE.NUM_LEVELS 2.")

@@ -1,17 +1,15 @@
-import itertools
-
 import pytest
 from builders import check_trains_and_predicts, image_input
 from detectron2.modeling import build_model
 
 from dape_d2.config import packaged_configs
-from fewshot.config import load_config, method_config
+from fewshot.config import load_config, method_config, method_files
 from fewshot.methods import load_method
 from fewshot.methods.lora import add_adapters
 from fewshot.methods.method import adapted_architecture
 
 CONFIGS = sorted(str(p.relative_to(packaged_configs())) for p in packaged_configs().rglob("*.yaml"))
-METHODS = ["finetune", "lora", "meta-dape", "sparse-rcnn", "coco-rcnn", "tfa"]
+TINY = [f"fewshot/{method}_tiny.yaml" for method, preset in method_files() if preset == "tiny"]
 
 
 def shrunk(name):
@@ -45,7 +43,7 @@ def test_every_config_trains_and_predicts(name):
     [
         "mask_lite.yaml",
         "adapt/foreign.yaml",
-        *(f"fewshot/{method}_tiny.yaml" for method in METHODS[2:]),
+        *(name for name in TINY if "lora" not in name),
     ],
 )
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -56,13 +54,10 @@ def test_empty_and_crowded_images(name, precision, counts):
     check_trains_and_predicts(build_model(cfg), [image_input(64, 64, count) for count in counts])
 
 
-@pytest.mark.parametrize(
-    ("method", "preset"), [*itertools.product(METHODS, ["paper", "lite", "tiny"])]
-)
-def test_each_method_has_its_presets(method, preset):
-    if (method, preset) != ("tfa", "lite"):
-        frozen = method_config(method, preset).MODEL.BACKBONE.NAME == "FrozenViT"
-        assert frozen == (preset == "lite")
+@pytest.mark.parametrize(("method", "preset"), method_files())
+def test_each_preset_has_its_backbone_and_its_method(method, preset):
+    frozen = method_config(method, preset).MODEL.BACKBONE.NAME == "FrozenViT"
+    assert frozen == (preset in ("lite", "large"))
     assert callable(load_method(method).adapt)
 
 

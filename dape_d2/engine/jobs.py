@@ -16,7 +16,7 @@ from ..data.dataset import Dataset, concatenate
 from ..data.masks import check_masks
 from ..errors import DapeError
 from ..evaluation import coco_average_precision, voc07_average_precision
-from ..files import set_aside, to_json, write_json
+from ..files import holds_other_json, set_aside, write_json
 from ..weights import load_weights, read_weights
 from .checkpoint import AtomicCheckpointer
 from .inference import evaluate
@@ -39,13 +39,15 @@ def train_and_score(cfg: CfgNode, resume: bool = False) -> Scores:
     scores: Scores = {}
 
     def score() -> Scores:
+        first = not scores
         scores.update(_score(cfg, trainer.model, tests))
+        _write(cfg, scores, keep_earlier=first)
         return scores
 
     if tests and cfg.TEST.EVAL_PERIOD:
         trainer.register_hooks([hooks.EvalHook(cfg.TEST.EVAL_PERIOD, score)])
     trainer.train()
-    return _keep(cfg, scores or score())
+    return scores or score()
 
 
 def score_only(cfg: CfgNode, resume: bool = False) -> Scores:
@@ -65,7 +67,8 @@ def score_only(cfg: CfgNode, resume: bool = False) -> Scores:
     cfg.MODEL.WEIGHTS = source
     model = build_model(cfg)
     load_weights(model, Path(source))
-    return _keep(cfg, _score(cfg, model, tests))
+    _write(cfg, scores := _score(cfg, model, tests), keep_earlier=True)
+    return scores
 
 
 def _load(cfg: CfgNode, name: str) -> Dataset:
@@ -94,10 +97,9 @@ def _score(cfg: CfgNode, model: Any, tests: dict[str, Dataset]) -> Scores:
     return scores
 
 
-def _keep(cfg: CfgNode, scores: Scores) -> Scores:
+def _write(cfg: CfgNode, scores: Scores, keep_earlier: bool) -> None:
     if scores and comm.is_main_process():
         file = Path(cfg.OUTPUT_DIR, "scores.json")
-        if file.exists() and file.read_bytes() != to_json(scores).encode(errors="replace"):
+        if keep_earlier and holds_other_json(file, scores):
             logger.info("The earlier scores are now in %s", set_aside(file))
         write_json(file, scores)
-    return scores

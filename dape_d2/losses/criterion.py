@@ -13,6 +13,9 @@ from torchvision.ops import sigmoid_focal_loss
 from ..structures import BACKGROUND, Predictions, Targets
 from .overlap import iou_and_giou, l1_distance
 
+# The matching cost has the same.
+L1_WEIGHT, GIOU_WEIGHT, GAMMA = 5.0, 2.0, 2.0
+
 
 def count_objects(inputs: Sequence[dict[str, Any]]) -> float:
     """The losses' divisor: a process's share of the joint batch's objects, or of 1."""
@@ -25,16 +28,13 @@ class SetCriterion:
     """Varifocal classification, L1 and GIoU losses.
 
     A matched prediction's class has its box's IoU as both target and weight. Every other logit
-    has target 0 and weight alpha * p^gamma. Neither weight carries a gradient.
+    has target 0 and weight alpha * p^GAMMA. Neither weight carries a gradient.
 
     With `focal`, classification is by the plain focal loss instead.
     """
 
     class_weight: float = 1.0
-    l1_weight: float = 5.0
-    giou_weight: float = 2.0
     alpha: float = 0.75
-    gamma: float = 2.0
     focal: bool = False
     l1_on_corners: bool = False
 
@@ -52,15 +52,15 @@ class SetCriterion:
         target, positives = torch.zeros_like(logits), (*matched, targets.classes[objects])
         if self.focal:
             target[positives] = 1
-            by_class = sigmoid_focal_loss(logits, target, self.alpha, self.gamma, "sum")
+            by_class = sigmoid_focal_loss(logits, target, self.alpha, GAMMA, "sum")
         else:
-            weight = self.alpha * logits.detach().sigmoid() ** self.gamma
+            weight = self.alpha * logits.detach().sigmoid() ** GAMMA
             if predictions.valid is not None:
                 weight *= predictions.valid[..., None]
             target[positives] = weight[positives] = iou.detach()
             by_class = F.binary_cross_entropy_with_logits(logits, target, weight, reduction="sum")
         return {
             "loss_class": self.class_weight * by_class,
-            "loss_l1": self.l1_weight * l1_distance(boxes, gt_boxes, self.l1_on_corners).sum(),
-            "loss_giou": self.giou_weight * (1 - giou).sum(),
+            "loss_l1": L1_WEIGHT * l1_distance(boxes, gt_boxes, self.l1_on_corners).sum(),
+            "loss_giou": GIOU_WEIGHT * (1 - giou).sum(),
         }

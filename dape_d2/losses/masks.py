@@ -6,41 +6,16 @@ over the unpadded image.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from ..distributed import seeded_by_image
+from ..ops.mask_features import MaskFeatures, sample_points
 from ..structures import BACKGROUND, Targets, enlarge
 
-
-class MaskFeatures(NamedTuple):
-    """One image's F_mask.
-
-    Attributes:
-        values: (h, w, D), padded.
-        extent: (2,) the share of its width and height that the image covers.
-    """
-
-    values: Tensor
-    extent: Tensor
-
-    def logits(self, embeddings: Tensor) -> Tensor:
-        """Equation 23: (n, D) -> (n, 1, h, w)."""
-        height, width, _ = self.values.shape
-        return (embeddings @ self.values.flatten(0, 1).T).view(len(embeddings), 1, height, width)
-
-    def at(self, points: Tensor) -> Tensor:
-        """(D, P) features at (1, P, 2) points. Sampling is linear, so the product may follow it."""
-        return sample_points(self.values.permute(2, 0, 1)[None], points * self.extent)[0]
-
-
-def sample_points(maps: Tensor, points: Tensor) -> Tensor:
-    """Bilinear samples of (n, C, h, w) maps at (n, P, 2) points in [0, 1]: (n, C, P)."""
-    grid = 2 * points[:, None] - 1
-    return F.grid_sample(maps, grid, padding_mode="border", align_corners=False)[:, :, 0]
+BCE_WEIGHT = DICE_WEIGHT = 5.0
 
 
 def _look_up(masks: Tensor, objects: Tensor, points: Tensor) -> Tensor:
@@ -77,8 +52,6 @@ class MaskCriterion:
     oversampling: int = 3
     uncertain_share: float = 0.75
     box_scale: float = 0.0
-    bce_weight: float = 5.0
-    dice_weight: float = 5.0
 
     def __call__(
         self,
@@ -103,7 +76,7 @@ class MaskCriterion:
         bce = F.binary_cross_entropy_with_logits(logit, label, reduction="sum") / self.num_points
         p = logit.sigmoid()
         dice = _dice((p * label).sum(-1), (p + label).sum(-1)).sum()
-        return {"loss_mask": self.bce_weight * bce, "loss_dice": self.dice_weight * dice}
+        return {"loss_mask": BCE_WEIGHT * bce, "loss_dice": DICE_WEIGHT * dice}
 
     @torch.no_grad()
     def cost(
@@ -131,7 +104,7 @@ class MaskCriterion:
         bce = (F.softplus(logits).sum(-1) - labels @ logits.T) / self.num_points
         p = logits.sigmoid()
         dice = _dice(labels @ p.T, p.sum(-1) + labels.sum(-1, keepdim=True))
-        return self.bce_weight * bce + self.dice_weight * dice
+        return BCE_WEIGHT * bce + DICE_WEIGHT * dice
 
     def _hardest(self, logits: Tensor) -> Tensor:
         """The places of the least certain among (n, candidates) logits."""

@@ -12,7 +12,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..structures import BACKGROUND, Predictions, Targets
+from .criterion import GAMMA, GIOU_WEIGHT, L1_WEIGHT
 from .overlap import iou_and_giou, l1_distance
+
+CLASS_WEIGHT, FOCAL_ALPHA = 2.0, 0.25
 
 
 def _object_logits(predictions: Predictions, targets: Targets) -> Tensor:
@@ -32,24 +35,19 @@ def box_pairs(predictions: Predictions, targets: Targets) -> tuple[Tensor, Tenso
 class HungarianMatcher:
     """The one-to-one assignment of least focal, L1 and GIoU cost, for each layer and image."""
 
-    class_weight: float = 2.0
-    l1_weight: float = 5.0
-    giou_weight: float = 2.0
-    alpha: float = 0.25
-    gamma: float = 2.0
     l1_on_corners: bool = False
 
     def cost(self, predictions: Predictions, targets: Targets) -> Tensor:
         """(..., B, G, N)."""
         logits = _object_logits(predictions, targets)
         p = logits.sigmoid()
-        positive = self.alpha * (1 - p) ** self.gamma * F.softplus(-logits)
-        negative = (1 - self.alpha) * p**self.gamma * F.softplus(logits)
+        positive = FOCAL_ALPHA * (1 - p) ** GAMMA * F.softplus(-logits)
+        negative = (1 - FOCAL_ALPHA) * p**GAMMA * F.softplus(logits)
         boxes, objects = box_pairs(predictions, targets)
         return (
-            self.class_weight * (positive - negative)
-            + self.l1_weight * l1_distance(boxes, objects, self.l1_on_corners)
-            - self.giou_weight * iou_and_giou(boxes, objects)[1]
+            CLASS_WEIGHT * (positive - negative)
+            + L1_WEIGHT * l1_distance(boxes, objects, self.l1_on_corners)
+            - GIOU_WEIGHT * iou_and_giou(boxes, objects)[1]
         )
 
     @torch.no_grad()

@@ -42,7 +42,7 @@ def create_timm_model(
     try:
         if file := file or (_downloaded(name) if pretrained else ""):
             local = {"file": str(weights_file(Path(file))), "custom_load": file.endswith(".npz")}
-            kwargs.setdefault("pretrained_cfg_overlay", local)
+            kwargs["pretrained_cfg_overlay"] = {**kwargs.get("pretrained_cfg_overlay", {}), **local}
         return timm.create_model(name, pretrained=pretrained or bool(file), **kwargs)
     except Exception as error:  # timm passes on the errors of several hub and file libraries
         raise DapeError(

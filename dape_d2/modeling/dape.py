@@ -10,17 +10,21 @@ from detectron2.modeling import META_ARCH_REGISTRY
 from detectron2.structures import Instances
 from torch import Tensor, nn
 
+from ..errors import DapeError
 from ..losses import HungarianMatcher, OneToManyMatcher, SetCriterion, count_objects
 from ..precision import autocast
 from ..structures import Predictions, Targets
+from ..validation import require_multiple
 from .decoder import Context, Decoder
+from .deformable_layer import LayerShape
 from .denoising import Denoiser, DenoisingQueries
 from .detector import Batch, Detector, FeatureMaps, count_classes
-from .encoder import Encoder, LayerShape
+from .encoder import Encoder
 from .first_stage import FirstStage
+from .neck import Neck
 from .pooled_classifier import PooledClassifier, add_pooled_logits
 from .position_encoder import LowRankPositionEncoder, RelationEncoder
-from .pyramid import Neck, Pyramid
+from .pyramid import Pyramid
 from .query_sampler import LearnedQueries, ShiftedQuerySampler
 from .selection import Selector
 
@@ -104,6 +108,19 @@ class DAPE(Detector):
         self.criterion = SetCriterion()
         self.selector = selector
         self.pooled_classifier = pooled_classifier
+
+    @classmethod
+    def check_config(cls, cfg: CfgNode) -> None:
+        super().check_config(cfg)
+        options = cfg.MODEL.DAPE
+        require_multiple(cfg, "MODEL.DAPE.HIDDEN_DIM", 8, options.NUM_HEADS)
+        require_multiple(cfg, "MODEL.MASK_DAPE.DIM", 8)
+        frozen = cfg.MODEL.BACKBONE.NAME == "FrozenViT"
+        maps = 1 if frozen else len(cfg.MODEL.TIMM.OUT_INDICES) - cfg.MODEL.MASK_ON
+        if not 0 < maps <= options.NUM_LEVELS:
+            raise DapeError(
+                f"MODEL.DAPE.NUM_LEVELS is {options.NUM_LEVELS}, and the backbone has {maps} maps."
+            )
 
     @classmethod
     def from_config(cls, cfg: CfgNode, class_agnostic: bool = False) -> dict[str, Any]:

@@ -8,8 +8,8 @@ from torch.nn import functional as F
 
 from ..structures import Predictions
 from .chunking import recomputed
+from .deformable_layer import DeformableLayer, LayerShape
 from .denoising import PUBLIC
-from .encoder import DeformableLayer, LayerShape
 from .layers import (
     MLP,
     BoxHead,

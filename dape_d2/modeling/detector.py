@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..distributed import largest, pad_like_others
+from ..errors import DapeError
 from ..losses import count_objects
 from ..precision import DTYPES, resolve_precision
 from ..structures import Targets
@@ -55,11 +56,14 @@ class Detector(nn.Module, metaclass=_LoadsFolder):
         optional_parts: training may start from weights that lack, or add, keys holding these.
         trained_on: every class that it, or any model that it began from, was trained on.
         learns_without_steps: whether `before_training` alone makes new classes usable.
+        unread_keys: settings that a user might expect it to follow, and that it does not.
     """
 
     config_sections: tuple[str, ...] = ()
     optional_parts: tuple[str, ...] = ()
     learns_without_steps = False
+    makes_masks = False
+    unread_keys: tuple[str, ...] = ()
     pixel_mean: Tensor
     pixel_std: Tensor
 
@@ -97,6 +101,12 @@ class Detector(nn.Module, metaclass=_LoadsFolder):
             "precision": resolve_precision(cfg.MODEL.PRECISION, cfg.MODEL.DEVICE),
             "folder": cfg.MODEL.FOLDER,
         }
+
+    @classmethod
+    def check_config(cls, cfg: CfgNode) -> None:
+        """Refuse, as the config is read, what this architecture cannot be built with."""
+        if cls.makes_masks != cfg.MODEL.MASK_ON:
+            raise DapeError(f"MODEL.MASK_ON must be {cls.makes_masks} for {cls.__name__}.")
 
     @property
     def device(self) -> torch.device:

@@ -8,7 +8,8 @@ from detectron2.structures import Instances
 from torch import Tensor
 
 from ..losses import count_objects
-from ..losses.masks import MaskCriterion, MaskFeatures
+from ..losses.masks import MaskCriterion
+from ..ops.mask_features import MaskFeatures
 from ..precision import autocast, widen
 from ..structures import Predictions
 from .dape import DAPE, Encoded, Term
@@ -25,6 +26,7 @@ class MaskDAPE(DAPE):
     """
 
     optional_parts = (*DAPE.optional_parts, "mask_head.", "mask_stem.")
+    makes_masks = True
 
     @configurable
     def __init__(

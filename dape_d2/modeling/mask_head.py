@@ -10,10 +10,11 @@ from detectron2.structures import Instances
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..losses.masks import MaskFeatures, sample_points
+from ..ops.mask_features import MaskFeatures, sample_points
 from ..structures import cxcywh_to_xyxy, enlarge, xyxy_to_cxcywh
 from .layers import MLP
-from .pyramid import conv_norm, pad_maps
+from .neck import conv_norm
+from .pyramid import pad_maps
 
 STRIDE = 4
 

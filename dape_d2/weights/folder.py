@@ -37,7 +37,7 @@ def save_model(model: Any, cfg: CfgNode, folder: Path) -> None:
         stored.MODEL.TIMM.FILE = str(Path(stored.MODEL.TIMM.FILE).absolute())
     del stored.MODEL["DEVICE"], stored["OUTPUT_DIR"]
 
-    (folder / MANIFEST).unlink(missing_ok=True)
+    new = [folder / name for name in (WEIGHTS, CONFIG) if not (folder / name).exists()]
     manifest = {
         "format_version": FORMAT_VERSION,
         "classes": model.class_names,
@@ -47,11 +47,12 @@ def save_model(model: Any, cfg: CfgNode, folder: Path) -> None:
     try:
         with atomic_path(folder / WEIGHTS) as temporary:
             temporary.write_bytes(save({k: v.contiguous() for k, v in model.state_dict().items()}))
+            (folder / MANIFEST).unlink(missing_ok=True)
         write_text(folder / CONFIG, stored.dump())
         write_json(folder / MANIFEST, manifest)
     except BaseException:  # half a model would stand in the way of the next attempt
-        for name in (WEIGHTS, CONFIG):
-            (folder / name).unlink(missing_ok=True)
+        for file in new:
+            file.unlink(missing_ok=True)
         raise
 
 

@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 from detectron2.config import CfgNode
 from detectron2.modeling import META_ARCH_REGISTRY
 
+from dape_d2.config import dape_defaults
 from dape_d2.data.feature_cache import frozen_backbone
 from dape_d2.files import hash_file, hash_values
 from dape_d2.precision import resolve_precision
 from dape_d2.weights import weights_file
+
+from ..methods import Method
 
 # The last release in which the same settings came to give other results. Raise it when they do.
 NUMERICS = "0.4.0"
@@ -23,8 +26,6 @@ NO_EFFECT = (
     "DATALOADER.FEATURE_CACHE_GB",
     "SOLVER.CHECKPOINT_PERIOD",
 )
-# Base training reads these only where its architecture does.
-METHOD_SECTIONS = ("ADAPT", "LORA", "META", "SPARSE_RCNN", "COCO_RCNN", "TFA")
 TESTING = (
     *("TEST", "INPUT.MIN_SIZE_TEST", "INPUT.MAX_SIZE_TEST"),
     *("META.TEST_WAYS", "COCO_RCNN.ASSIGNMENT_SEED"),
@@ -39,7 +40,7 @@ class ConfigKeys(NamedTuple):
     testing: str
 
 
-def config_keys(cfg: CfgNode) -> ConfigKeys:
+def config_keys(cfg: CfgNode, method: Method) -> ConfigKeys:
     settings = _without(cfg, NO_EFFECT)
     model = settings["MODEL"]
     # What a setting stands for counts, not how it is spelt.
@@ -49,9 +50,10 @@ def config_keys(cfg: CfgNode) -> ConfigKeys:
     for node, key in [*files, (settings["COCO_RCNN"], "ENCODER_FILE")]:
         node[key] = node[key] and hash_file(weights_file(Path(node[key])))
     shared = (NUMERICS, backbone_hash(cfg))
-    # Methods with the same base architecture share its training, whatever their own sections hold.
-    architecture = META_ARCH_REGISTRY.get(cfg.MODEL.META_ARCHITECTURE)
-    adaptation = tuple(name for name in METHOD_SECTIONS if name not in architecture.config_sections)
+    # Plain base training reads only its architecture's sections, so methods can share it.
+    read = {*dape_defaults(), *META_ARCH_REGISTRY.get(cfg.MODEL.META_ARCHITECTURE).config_sections}
+    plain = type(method).train_base is Method.train_base
+    adaptation = tuple(name for name in cfg if plain and name not in read)
     return ConfigKeys(
         base=hash_values(shared, _without(settings, TESTING + adaptation)),
         # Mosaics show objects at the scale of the tiles.

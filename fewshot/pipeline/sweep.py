@@ -135,7 +135,8 @@ class Sweep:
     def _plan(
         self, name: str, cfg: CfgNode, split: int, shot_files: Sequence[dict[str, Any]]
     ) -> Iterator[Run]:
-        benchmark, method, keys = self.benchmark, load_method(name), config_keys(cfg)
+        benchmark, method = self.benchmark, load_method(name)
+        keys = config_keys(cfg, method)
         classes, folder = benchmark.split(split), self.out / f"split{split}"
 
         head = self._shipped_head(name, cfg, split)

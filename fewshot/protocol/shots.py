@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from dape_d2.data.coco import FORMAT_VERSION, to_coco
 from dape_d2.data.dataset import Dataset, Record
 from dape_d2.errors import DapeError
-from dape_d2.files import to_json, write_json
+from dape_d2.files import holds_other_json, write_json
 
 from .benchmark import Benchmark
 
@@ -82,7 +82,7 @@ def record_per_box(shots: Dataset) -> Dataset:
 
 def write_shots(content: dict[str, Any], path: Path) -> None:
     """Write a shot file, but never over a file with other content."""
-    if path.exists() and path.read_bytes() != to_json(content).encode(errors="backslashreplace"):
+    if holds_other_json(path, content):
         raise DapeError(
             f"{path} exists and holds something else. Remove it or choose another name."
         )

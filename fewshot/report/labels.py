@@ -3,6 +3,7 @@
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from typing import Any
 
 from .rows import Row
@@ -67,12 +68,21 @@ def notes_on(rows: Sequence[Row], shown: Sequence[str]) -> list[str]:
     notes = [f"Measured with {'; '.join(facts)}."] if common else []
     if "overrides" not in shown and measured[0]["overrides"]:
         notes.append(f"Changed from the preset: {_text(measured[0], 'overrides')}.")
+    seeds = dict.fromkeys(_seed_ranges(row) for row in measured)
+    if len(seeds) > 1:
+        notes.append(f"The scores are over different seeds: {'; '.join(seeds)}.")
     if versus := measured[0].get("versus"):
         reference = " ".join(describe(versus, list(versus))).strip()
         notes.append(f"Paired differences from {reference}, with Student's 95% interval.")
     failures = Counter(failure["error"] for row in measured for failure in row["failed"])
     notes += [f"{count} failed: {error}" for error, count in failures.items()]
     return notes + [f"[{n}] Published in the {text}." for text, n in number_sources(rows).items()]
+
+
+def _seed_ranges(row: Row) -> str:
+    seeds = sorted([*row["seeds"], *(failure["seed"] for failure in row["failed"])])
+    spans = ([s for _, s in run] for _, run in groupby(enumerate(seeds), lambda p: p[1] - p[0]))
+    return ",".join("-".join(map(str, dict.fromkeys([s[0], s[-1]]))) for s in spans)
 
 
 def _text(row: Row, name: str) -> str:

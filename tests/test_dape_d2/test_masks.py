@@ -20,8 +20,9 @@ from dape_d2.data.masks import check_masks, encode, to_rle
 from dape_d2.evaluation import coco_average_precision
 from dape_d2.evaluation.masks import MaskEvaluator
 from dape_d2.losses import HungarianMatcher
-from dape_d2.losses.masks import MaskCriterion, MaskFeatures
+from dape_d2.losses.masks import MaskCriterion
 from dape_d2.modeling.mask_head import add_masks
+from dape_d2.ops.mask_features import MaskFeatures
 from dape_d2.structures import BACKGROUND, Predictions, Targets
 
 # An L: its box alone would not tell a flipped mask from a right one.
@@ -160,8 +161,8 @@ def test_most_points_lie_where_the_mask_is_uncertain(box_scale):
     first = torch.zeros(1, 1, dtype=torch.int64)
     targets = Targets(first, torch.tensor([[[0.5, 0.5, 1, 1]]]), first == 0)
     truth = [(ramp.values[None, :, :, 0] > 0)]
-    criterion = MaskCriterion(num_points=20_000, box_scale=box_scale, bce_weight=1)
-    loss = criterion(torch.ones(1, 1, 1), [ramp], truth, targets, first)["loss_mask"]
+    criterion = MaskCriterion(num_points=20_000, box_scale=box_scale)
+    loss = criterion(torch.ones(1, 1, 1), [ramp], truth, targets, first)["loss_mask"] / 5
     # Three quarters of the points lie in the most uncertain quarter of the image.
     near, anywhere = (F.softplus(-torch.linspace(0, end, 999)).mean() for end in (0.25, 1))
     assert_close(loss, 0.75 * near + 0.25 * anywhere, atol=2e-3, rtol=0)

@@ -1,4 +1,8 @@
 import json
+import os
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,12 +18,15 @@ from dape_d2 import DapeError
 from dape_d2.data.coco import to_coco
 from dape_d2.data.dataset import Dataset, make_annotation
 from dape_d2.engine.trainer import Trainer
+from dape_d2.files import cache_root
+from dape_d2.visualize import JPEG_QUALITY
 from dape_d2.weights import read_weights, save_model
 from dape_tools.cli import app
 from fewshot.config import load_config
 from fewshot.methods.meta_dape.maps.space import unit
 from fewshot.own_data.export import export_onnx
 from fewshot.own_data.settings import FAMILIAR, FOREIGN, recipe_for, settings_for
+from fewshot.protocol import demo
 
 BRIEF = [*CPU_FP32, "ADAPT.MAX_ITER", "2", "ADAPT.MOSAIC_MEGAPIXELS", "0.03"]
 TRAINING = [*BRIEF, "INPUT.MAX_SIZE_TRAIN", "128", "INPUT.MAX_SIZE_TEST", "128"]
@@ -163,3 +170,25 @@ def test_onnx_runtime_matches_pytorch_at_any_size(shapes, data, options, tmp_pat
         assert_close(scores[:3], expected.scores[:3], atol=1e-3, rtol=0)
         assert_close(boxes[:3], expected.pred_boxes.tensor[:3], atol=0.5, rtol=0)
         assert torch.equal(classes[:3], expected.pred_classes[:3])
+
+
+def test_a_new_process_without_data_or_compiler_draws_the_same(shapes, options, tmp_path):
+    folder = tmp_path / "data"
+    training = demo.generate(folder, count=12, seed=5)
+    data = write(training, training.classes[:3], folder / "data.json", [0, 7, 42])
+    model, photo = fewshot.adapt(data, overrides=options), shapes.records[20]["file_name"]
+    model.save(tmp_path / "model")
+    for gone in (folder, cache_root()):
+        shutil.rmtree(gone)
+    words = ["predict", "model", photo, "--out", "out", "--threshold", "0"]
+    command = [sys.executable, "-c", "from dape_tools.cli import main; main()", *words]
+    bare = os.environ | {"PATH": "", "CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run(command, cwd=tmp_path, env=bare, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
+    (entry,) = json.loads((tmp_path / "out/predictions.json").read_text())["images"]
+    found, ids = model.predict(photo, 0), dict(zip(model.classes, (0, 7, 42)))
+    assert len(found) > 0
+    assert [d["category_id"] for d in entry["detections"]] == [ids[n] for n in found.pred_names]
+    assert [d["score"] for d in entry["detections"]] == pytest.approx(found.scores, abs=1e-6)
+    model.draw(photo, found).save(tmp_path / "own.jpg", quality=JPEG_QUALITY)
+    assert (tmp_path / "own.jpg").read_bytes() == (tmp_path / "out/0020.jpg").read_bytes()

@@ -216,3 +216,10 @@ def test_table_command(tmp_path):
     assert "+2.0" in table(tmp_path, "--versus", "a", *plots).stdout
     assert all("<svg" in (tmp_path / name).read_text() for name in ("k.svg", "n.svg"))
     assert "holds no result.json" in table(tmp_path / "nothing").output
+
+
+def test_rows_over_different_seeds_say_so():
+    rows = aggregate([*runs(1, 2, 3, method="a"), *runs(1, None, 2, 3, method="b")])
+    assert [line["runs"] for line in cells(rows, "grid")] == ["3", "3"]
+    assert "different seeds: 0-2; 0,2-3." in to_markdown([build_table(rows)])
+    assert "seeds" not in to_markdown([build_table(rows[:1])])

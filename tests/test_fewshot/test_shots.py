@@ -65,8 +65,11 @@ def test_a_seed_means_the_same_shots_everywhere():
             image: hashlib.sha256(f'[{seed}, "cat", {image}]'.encode()).digest()
             for image in range(50)
         }
-        ((_, file, _),) = boxes(draw(dataset, 1, seed, ["cat"]))
-        assert file == f"{min(ranks, key=ranks.get)}.jpg"
+        ((_, file, x),) = boxes(draw(dataset, 1, seed, ["cat"]))
+        first = min(ranks, key=ranks.get)
+        assert file == f"{first}.jpg"
+        texts = [f'[{seed}, "cat", {first}, {box}]'.encode() for box in range(3)]
+        assert x == min(range(3), key=lambda box: hashlib.sha256(texts[box]).digest())
 
 
 def test_objects_beyond_k_are_counted_but_not_stored(tmp_path):

@@ -5,20 +5,22 @@ from pathlib import Path
 
 import pytest
 import torch
-from builders import BRIEF, SMALL_VIT, config, random_model
+from builders import BRIEF, SMALL_MAPS, SMALL_VIT, config, random_model
 from detectron2.engine import DefaultPredictor
 
 import fewshot
 from dape_d2 import DapeError
 from dape_d2.data.dataset import Dataset
 from dape_d2.data.mapper import read_image
+from dape_d2.engine.trainer import Trainer
 from dape_d2.files import hash_file
 from dape_d2.modeling import FrozenViT
 from dape_d2.weights import read_weights
+from fewshot.config import method_files
 from fewshot.methods import finetune, method
 from fewshot.pipeline import steps
 from fewshot.pipeline.stage import with_ancestors
-from fewshot.protocol.benchmark import Part
+from fewshot.protocol.benchmark import Part, hold_out
 from fewshot.protocol.demo import NOVEL
 
 
@@ -195,7 +197,7 @@ def test_mistakes_fail_before_any_work(sweep, change, cause):
     assert not sweep.out.exists()
 
 
-METHODS = ["finetune", "lora", "meta-dape", "sparse-rcnn", "coco-rcnn", "tfa"]
+METHODS = [name for name, preset in method_files() if preset == "tiny"]
 
 
 def test_every_method_repeats_exactly_and_shares_a_base_model_where_it_can(sweep, tmp_path):
@@ -204,8 +206,9 @@ def test_every_method_repeats_exactly_and_shares_a_base_model_where_it_can(sweep
     assert [result.conditions.method for result in sweep.run()] == METHODS
     assert again.run() == sweep.run()
     assert models(again) == models(sweep)
-    bases = [stage.parents[0].key for stage in sweep.stages]
-    assert [bases.index(key) for key in bases] == [0, 0, 2, 3, 3, 5]
+    bases = {run.conditions.method: run.base.key for run in sweep.runs}
+    assert (bases["lora"], bases["coco-rcnn"]) == (bases["finetune"], bases["sparse-rcnn"])
+    assert len({bases[name] for name in ("lora", "coco-rcnn", "meta-dape", "tfa")}) == 4
 
     image = read_image(sweep.benchmark.test.records[0])[..., ::-1]
     for stage in sweep.stages:
@@ -261,3 +264,44 @@ def test_weights_without_class_names_serve_one_split_only(sweep, tmp_path):
     unnamed = starting_from(sweep, tmp_path / "start.pth", weight=torch.ones(1))
     with pytest.raises(DapeError, match="does not name its classes"):
         replace(unnamed, benchmark=benchmark, splits=[1, 2]).run()
+
+
+def test_a_methods_own_base_training_reruns_when_its_section_changes(sweep, monkeypatch):
+    class Own(finetune.Finetune):
+        def train_base(self, cfg, base):
+            raise NotImplementedError(cfg.LORA.RANK)
+
+    changed = [*BRIEF, "LORA.RANK", "3"]
+    assert changed_stages(replace(sweep), replace(sweep, overrides=changed)) == "at"
+    monkeypatch.setattr(finetune, "METHOD", Own())
+    assert changed_stages(replace(sweep), replace(sweep, overrides=changed)) == "bat"
+
+
+def test_an_interrupted_sweep_goes_on_from_its_last_step(sweep, monkeypatch, tmp_path):
+    sweep = replace(sweep, overrides=[*BRIEF, "SOLVER.CHECKPOINT_PERIOD", "1"])
+    whole, taken, run_step = replace(sweep, out=tmp_path / "b"), [], Trainer.run_step
+    expected = whole.run()
+
+    def step(trainer):
+        taken.append(trainer.iter)
+        if len(taken) == 7:
+            raise KeyboardInterrupt
+        run_step(trainer)
+
+    monkeypatch.setattr(Trainer, "run_step", step)
+    with pytest.raises(KeyboardInterrupt):
+        sweep.run()
+    assert [stage.done for stage in with_ancestors(sweep.stages)] == [True] * 5 + [False] * 2
+    assert replace(sweep).run() == expected
+    assert taken == [0, 1, 2, 0, 1, 0, 1, 1]
+    assert models(sweep) == models(whole)
+
+
+@pytest.mark.parametrize(("preset", "small"), [("tiny", []), ("lite", SMALL_MAPS)])
+def test_meta_dape_trains_on_fewer_classes_than_an_episode_asks_for(sweep, preset, small):
+    names = ("red disc", "blue triangle", NOVEL[0])
+    benchmark = replace(sweep.benchmark, splits={1: hold_out(names, names[2:])})
+    overrides = [*BRIEF, *small, "ADAPT.MAX_ITER", "2", "ADAPT.MOSAIC_MEGAPIXELS", "0"]
+    changes = {"methods": ["meta-dape"], "preset": preset, "overrides": overrides}
+    (result,) = replace(sweep, benchmark=benchmark, seeds=[0], **changes).run()
+    assert tuple(result.per_class) == names

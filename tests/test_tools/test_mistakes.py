@@ -15,6 +15,7 @@ from builders import config, random_model, write_coco
 from typer.testing import CliRunner
 
 import fewshot
+from dape_d2 import DapeError
 from dape_d2.data import dataset
 from dape_d2.engine.predictor import Predictor
 from dape_d2.weights import folder as model_folder
@@ -67,6 +68,8 @@ def files(tmp_path, monkeypatch):
         (f"{TRAIN} INPUT.MIN_SIZE_TRAIN [0]", "must list sizes in pixels"),
         (f"{TRAIN} INPUT.MIN_SIZE_TRAIN_SAMPLING range", "the two ends of its range"),
         (f"{TRAIN} SOLVER.WEIGHT_DECAY -1", "WEIGHT_DECAY is -1.0, but must be zero or more"),
+        (f"{TRAIN} ADAPT.MOSAIC_MEGAPIXELS inf", "MEGAPIXELS is inf"),
+        (f"{TRAIN} MODEL.MASK_ON True", "MASK_ON must be False for DAPE"),
         (f"{TRAIN} ADAPT.DECAY_AT nan", "DECAY_AT is nan"),
         (f"{TRAIN} MODEL.META_ARCHITECTURE RetinaNet", "'RetinaNet'; choose from DAPE"),
         (
@@ -102,7 +105,9 @@ def test_every_format_has_the_size_limit(name):
 
 def test_settings_without_effect_are_named(caplog):
     config("SOLVER.NESTEROV", True, "TEST.AUG.ENABLED", True)
-    assert "no effect in DAPE: SOLVER.NESTEROV, TEST.AUG.ENABLED." in caplog.text
+    assert "no effect on DAPE: SOLVER.NESTEROV, TEST.AUG.ENABLED." in caplog.text
+    config("MODEL.DAPE.SQS", False, name="fewshot/meta-dape_lite.yaml")
+    assert "no effect on MetaDAPEOnMaps: MODEL.DAPE.SQS." in caplog.text
 
 
 def test_a_saved_model_opens_with_settings_that_new_runs_are_refused():
@@ -110,6 +115,8 @@ def test_a_saved_model_opens_with_settings_that_new_runs_are_refused():
     cfg.SOLVER.WARMUP_ITERS = -1
     save_model(random_model(cfg), cfg, Path("model"))
     assert fewshot.load("model").cfg.SOLVER.WARMUP_ITERS == -1
+    with pytest.raises(DapeError, match="TILE_SIZE is -1"):
+        fewshot.load("model", ["TEST.TILE_SIZE", "-1"])
 
 
 def test_earlier_scores_are_kept_and_a_folder_may_be_called_2024():
@@ -133,6 +140,9 @@ def test_a_full_disk_leaves_no_half_model_in_the_way(monkeypatch):
         patch.setattr(model_folder, "write_json", fail)
         predictor.save("model")
     predictor.save("model")
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(Path, "write_bytes", fail)
+        save_model(predictor.model, cfg, Path("model"))  # as resuming a finished run does
     assert fewshot.load("model").classes == ("a", "b", "c")
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from dape_d2.losses import HungarianMatcher, SetCriterion, count_objects
 from dape_d2.modeling.detector import Batch, Detector, count_classes
-from dape_d2.modeling.pyramid import Neck
+from dape_d2.modeling.neck import Neck
 from dape_d2.modeling.roi_align import RoIAlign
 from dape_d2.modeling.selection import Selector
 from dape_d2.precision import autocast

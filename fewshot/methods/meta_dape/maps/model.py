@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from dape_d2.data.dataset import Dataset, Record
 from dape_d2.data.loader import annotated
 from dape_d2.data.mapper import Mapper
+from dape_d2.errors import DapeError
 from dape_d2.losses import count_objects
 from dape_d2.losses.overlap import iou_and_giou
 from dape_d2.modeling.dape import layer_shape, position_encoder
@@ -23,6 +24,7 @@ from dape_d2.modeling.pyramid import Pyramid
 from dape_d2.precision import autocast
 from dape_d2.progress import track
 from dape_d2.structures import Predictions, Targets, cxcywh_to_xyxy
+from dape_d2.validation import require_multiple
 
 from .bank import ExemplarBank, bank_records, image_key, pool_supports, source_keys
 from .encoder import MapEncoder, Proposer, clip_boxes, move_boxes, survivors
@@ -58,6 +60,10 @@ class MetaDAPEOnMaps(Detector):
 
     config_sections = ("META",)
     learns_without_steps = True
+    unread_keys = (
+        *(f"MODEL.DAPE.{key}" for key in ("SQS", "ONE_TO_MANY", "NMS_THRESH", "POOLED_CLASSIFIER")),
+        *(f"MODEL.DAPE.{key}" for key in ("DENOISING_QUERIES", "ENCODER_LAYERS", "ANCHOR_SIZE")),
+    )
     learning: Tensor
 
     @configurable
@@ -90,6 +96,15 @@ class MetaDAPEOnMaps(Detector):
         self.max_detections = max_detections
         self.nms_thresh = nms_thresh
         self.register_buffer("learning", torch.ones(len(bank.supports), dtype=torch.bool))
+
+    @classmethod
+    def check_config(cls, cfg: CfgNode) -> None:
+        super().check_config(cfg)
+        require_multiple(cfg, "MODEL.DAPE.HIDDEN_DIM", 2, cfg.MODEL.DAPE.NUM_HEADS)
+        if cfg.MODEL.BACKBONE.NAME != "FrozenViT" or cfg.MODEL.DAPE.NUM_LEVELS != 2:
+            raise DapeError(
+                f"{cls.__name__} needs the backbone FrozenViT and MODEL.DAPE.NUM_LEVELS 2."
+            )
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
