@@ -4,7 +4,7 @@ CONFIG_FOLDERS = find_namespace_packages("configs", exclude=["*__pycache__"])
 
 setup(
     name="dape",
-    version="0.4.0",
+    version="0.5.0",
     description="DAPE detectors and few-shot object detection on Detectron2",
     license="Apache-2.0",
     python_requires=">=3.11",

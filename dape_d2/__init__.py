@@ -7,7 +7,7 @@ from .errors import DapeError
 from .modeling import DAPE
 from .weights import load_model_config
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = ["DAPE", "DapeError", "add_dape_config", "load_config", "load_model_config"]
 
 # iopath logs a harmless traceback when Detectron2 first opens a file.
