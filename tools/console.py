@@ -25,8 +25,9 @@ def log_to_stderr() -> None:
     logging.basicConfig(format="[%(asctime)s] %(message)s", datefmt="%H:%M:%S")
     for name in (*PACKAGES, "detectron2.utils.events"):
         logging.getLogger(name).setLevel(logging.INFO)
-    # It would log a traceback for errors that `command` reports.
-    logging.getLogger("detectron2.engine.train_loop").setLevel(logging.CRITICAL)
+    # They would add a traceback or a second message to errors that `command` reports.
+    for name in ("detectron2.engine.train_loop", "torch.multiprocessing.spawn"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     # What a user should know is logged. Warnings are for developers, who can set $PYTHONWARNINGS.
     if not sys.warnoptions:
         warnings.simplefilter("ignore")

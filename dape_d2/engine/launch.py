@@ -1,6 +1,7 @@
 """Starting a job's processes. Detectron2's `launch` needs GPUs, and does not know torchrun."""
 
 import datetime
+import logging
 import os
 import socket
 import threading
@@ -24,6 +25,7 @@ class Cluster:
     Attributes:
         processes: on each machine; one for each GPU, or on CPUs any number.
         url: where the processes meet, such as tcp://HOST:PORT. Only several machines need it.
+        setup: called in each new process, to set up logging.
     """
 
     device: str
@@ -31,6 +33,7 @@ class Cluster:
     machines: int = 1
     machine_rank: int = 0
     url: str = ""
+    setup: Callable[[], object] = logging.basicConfig
 
 
 def launch(work: Callable[[], None], cluster: Cluster) -> None:
@@ -91,6 +94,7 @@ def _free_local_url() -> str:
 
 
 def _start(index: int, work: Callable[[], None], cluster: Cluster, url: str) -> None:
+    cluster.setup()
     take_share(index, cluster.processes, cluster.device)
     rank = cluster.machine_rank * cluster.processes + index
     _join(work, cluster.device, url, rank, cluster.machines * cluster.processes)
@@ -100,7 +104,8 @@ def _join(work: Callable[[], None], device: str, url: str, rank: int, size: int)
     backend = "gloo" if device == "cpu" else "nccl"
     # gloo greets on standard output, which is for results, when it first connects.
     stdout = os.dup(1)
-    os.dup2(2, 1)
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
     try:
         distributed.init_process_group(backend, url, TIMEOUT, world_size=size, rank=rank)
         comm.all_gather(None)

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from functools import partial
@@ -118,6 +119,7 @@ def test_train_net_on_tfas_names_with_two_processes(small_voc, tmp_path, request
     settings += ["MODEL.DAPE.NUM_QUERIES", 100, "INPUT.MIN_SIZE_TEST", 48, "SOLVER.BASE_LR", 1e-5]
     joint = run(sys.executable, *options, "--num-gpus", 2, *settings)
     assert joint.returncode == 0, joint.stderr
+    assert re.fullmatch(r"(\[\d\d:\d\d:\d\d\] .*\n)+", joint.stderr)  # only our own log
     novel, everything = (scores["bbox"] for scores in json.loads(joint.stdout).values())
     assert novel["AP50"] == everything["nAP50"]
     assert everything["bAP50"] > 0
