@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from dape_d2.data.dataset import read_bytes
+from dape_d2.data.dataset import finite, read_bytes
 from dape_d2.errors import DapeError
 from dape_d2.evaluation import summarise
 from dape_d2.files import write_json
@@ -60,7 +60,7 @@ class Outcome:
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
-            content = json.loads(read_bytes(path))
+            content = json.loads(read_bytes(path), parse_constant=finite)
             if content.pop("format_version") > FORMAT_VERSION:
                 raise DapeError(f"{path} was written by a newer release. Upgrade DAPE.")
             conditions = content.pop("conditions")

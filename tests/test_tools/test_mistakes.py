@@ -42,7 +42,8 @@ def files(tmp_path, monkeypatch):
     Path("bench.yaml").write_text("{train: a/x.json, test: b/x.json, novel: [c]}")
     texts = {"file": "x", "loop.yaml": "_BASE_: loop.yaml", "list.yaml": "- 1"}
     texts["odd/model.json"] = '{"format_version": 1, "classes": "abc", "trained_on": ""}'
-    texts["odd.json"] = json.dumps(json.loads(RECORD.read_text()) | {"metrics": {"nAP": "high"}})
+    for name, score in (("odd.json", "high"), ("nan.json", float("nan"))):
+        texts[name] = json.dumps(json.loads(RECORD.read_text()) | {"metrics": {"nAP": score}})
     for name, text in texts.items():
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text(text)
@@ -57,6 +58,7 @@ def files(tmp_path, monkeypatch):
         ("predict odd a --out out", "odd/model.json is damaged"),
         ("predict missing a --out out", "missing/model.json: No such file or directory."),
         ("table odd.json", "odd.json is not a readable result record"),
+        ("table nan.json", "the number NaN is not finite"),
         ("table a/0.jpg", "a/0.jpg is not a readable result record: 'utf-8' codec"),
         ("shots bench.yaml split1 1shot --out a", "a: Is a directory."),
         ("train --config-file loop.yaml", "loop.yaml is its own _BASE_"),
