@@ -23,7 +23,7 @@ def read_yolo(
     """An image without a label file has no objects. One that cannot be read has the size 0.
 
     Args:
-        sources: folders of images or labels, or text files that list images.
+        sources: folders of images or labels, text files that list images, or images.
         keypoints: whether the numbers after a line's first five are keypoints, not a polygon.
     """
     pairs = [
@@ -89,7 +89,8 @@ def _is_other_text(file: Path) -> bool:
 
 def _listed(source: Path, images: Path | None) -> list[Pair]:
     find, pairs = ImageFinder.near(source.parent, images), []
-    for line in dict.fromkeys(read_lines(source)):
+    lines = [source.name] if source.suffix.lower() in IMAGE_SUFFIXES else read_lines(source)
+    for line in dict.fromkeys(lines):
         image = Path(find(line))
         places = (*(source.parent / tail for tail in tails(line)), image)
         labels = (

@@ -3,10 +3,12 @@ from pathlib import Path
 
 import pytest
 from builders import write_voc
+from PIL import Image
 
 from dape_d2 import DapeError
 from dape_d2.data.coco import read_coco, to_coco
 from dape_d2.data.dataset import xyxy
+from dape_d2.data.formats import read_data
 from dape_d2.data.voc import VOC_CLASSES, read_voc
 
 COCO = {
@@ -91,3 +93,14 @@ def test_real_voc_annotations(real_data):
     assert len(names) > 200
     with pytest.raises(DapeError, match="unknown class"):
         read_voc(folder, "trainval", VOC_CLASSES)
+
+
+def test_a_yolo_yaml_may_list_the_images_themselves(tmp_path):
+    for folder in ("images", "labels"):
+        (tmp_path / folder).mkdir()
+    for name in ("a", "unlisted"):
+        Image.new("RGB", (40, 20)).save(tmp_path / f"images/{name}.jpg")
+        (tmp_path / f"labels/{name}.txt").write_text("0 0.5 0.5 0.5 0.5")
+    (tmp_path / "data.yaml").write_text("{train: [images/a.jpg], names: [owl]}")
+    (record,) = read_data(tmp_path).records
+    assert (record["image_id"], record["annotations"][0]["bbox"]) == ("a", [10, 5, 30, 15])
