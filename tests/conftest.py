@@ -17,6 +17,7 @@ def isolated(tmp_path, monkeypatch):
     """No test sees the user's cache or data, or another test's random state."""
     monkeypatch.setenv("DAPE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("DETECTRON2_DATASETS", str(tmp_path / "datasets"))
+    monkeypatch.delenv("PYTHONWARNINGS", raising=False)  # an earlier command may have set it
     torch.manual_seed(0)
 
 

@@ -31,6 +31,7 @@ def log_to_stderr() -> None:
     # What a user should know is logged. Warnings are for developers, who can set $PYTHONWARNINGS.
     if not sys.warnoptions:
         warnings.simplefilter("ignore")
+        os.environ["PYTHONWARNINGS"] = "ignore"  # new processes import before they can be set up
     for name, value in QUIET.items():
         os.environ.setdefault(name, value)
 
