@@ -75,3 +75,8 @@ def test_downloaded_weights_load_without_asking_the_hub(tmp_path, monkeypatch):
     monkeypatch.setattr(timm.models._hub, "hf_hub_download", None)
     loaded = create_timm_model("test_vit.r160_in1k", pretrained=True, file="")
     torch.testing.assert_close(loaded.state_dict(), source.state_dict())
+    save_file(own := timm.create_model("test_vit").state_dict(), file := tmp_path / "a.safetensors")
+    loaded = create_timm_model(
+        "test_vit.r160_in1k", True, "", pretrained_cfg_overlay={"file": str(file)}
+    )
+    torch.testing.assert_close(loaded.state_dict(), own)

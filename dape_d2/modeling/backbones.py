@@ -18,6 +18,8 @@ from ..errors import DapeError
 from ..weights import read_checkpoint, resnets, weights_file
 from .folded_norm import fold_frozen_norms
 
+OVERLAY = "pretrained_cfg_overlay"
+
 
 def create_timm_model(
     name: str,
@@ -32,23 +34,31 @@ def create_timm_model(
     `keys` are the settings that `name` and `file` came from, for errors to cite.
     `stride_in_1x1` is whether the caller will move the strides, as MSRA's weights need.
     """
-    if file and not weights_file(Path(file)).is_file():
-        raise DapeError(f"{weights_file(Path(file))}: no such file ({keys[1]}).")
-    if file.endswith(".pkl"):
-        tensors = read_checkpoint(Path(file))
-        if resnets.is_msra(tensors) and not stride_in_1x1:
-            raise DapeError(f"{file} is one of MSRA's ResNets: set MODEL.TIMM.STRIDE_IN_1X1 True.")
-        kwargs["pretrained_cfg_overlay"] = {"state_dict": resnets.convert(tensors)}
+    if file:
+        if not (path := weights_file(Path(file))).is_file():
+            raise DapeError(f"{path}: no such file ({keys[1]}).")
+        kwargs[OVERLAY] = _local_weights(path)
+        if path.suffix == ".pkl":
+            tensors = read_checkpoint(path)
+            if resnets.is_msra(tensors) and not stride_in_1x1:
+                raise DapeError(
+                    f"{path} is one of MSRA's ResNets: set MODEL.TIMM.STRIDE_IN_1X1 True."
+                )
+            kwargs[OVERLAY] = {"state_dict": resnets.convert(tensors)}
     try:
-        if file := file or (_downloaded(name) if pretrained else ""):
-            local = {"file": str(weights_file(Path(file))), "custom_load": file.endswith(".npz")}
-            kwargs["pretrained_cfg_overlay"] = {**kwargs.get("pretrained_cfg_overlay", {}), **local}
+        # A caller's own overlay may name other weights.
+        if pretrained and OVERLAY not in kwargs and (cached := _downloaded(name)):
+            kwargs[OVERLAY] = _local_weights(Path(cached))
         return timm.create_model(name, pretrained=pretrained or bool(file), **kwargs)
     except Exception as error:  # timm passes on the errors of several hub and file libraries
         raise DapeError(
             f"Cannot load the backbone {name} from {file or 'the hub'}: {error}\n"
             f"{keys[0]} names a timm model and {keys[1]} a local copy of its weights."
         ) from error
+
+
+def _local_weights(path: Path) -> dict[str, Any]:
+    return {"file": str(path), "custom_load": path.suffix == ".npz"}
 
 
 def _downloaded(name: str) -> str:
