@@ -23,10 +23,11 @@ POSITIVE = [
     *(f"SPARSE_RCNN.{key}" for key in ("NUM_PROPOSALS", "NUM_HEADS", "DYNAMIC_DIM", "RESOLUTION")),
     *("SPARSE_RCNN.ATTENTION_HEADS", "COCO_RCNN.TEMPERATURE", "COCO_RCNN.PROJECTION_DIM"),
 ]
-UNSIGNED = (
-    *("ADAPT", "LORA", "META", "SPARSE_RCNN", "TFA"),
-    *("COCO_RCNN.WEIGHT", "COCO_RCNN.NEGATIVES"),
-)
+NOT_NEGATIVE = [
+    *(f"ADAPT.{key}" for key in ("MOSAIC_MEGAPIXELS", "MOSAIC_TURNS", "DOUBT_LEVEL", "MAX_ITER")),
+    *("META.WORD_WEIGHT", "COCO_RCNN.NEGATIVES"),
+]
+UNSIGNED = ("ADAPT", "LORA", "META", "SPARSE_RCNN", "TFA", "COCO_RCNN.WEIGHT")
 
 
 def check_fewshot_values(cfg: CfgNode) -> None:
@@ -38,6 +39,7 @@ def check_fewshot_values(cfg: CfgNode) -> None:
 
 def check_fewshot_config(cfg: CfgNode) -> None:
     require_positive(cfg, *POSITIVE)
+    require_not_negative(cfg, *NOT_NEGATIVE)
     architecture = META_ARCH_REGISTRY.get(cfg.MODEL.META_ARCHITECTURE)
     if cfg.ADAPT.MIN_ITER or not architecture.learns_without_steps:
         require_positive(cfg, "ADAPT.MIN_ITER")

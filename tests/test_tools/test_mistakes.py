@@ -119,6 +119,8 @@ def test_a_saved_model_opens_with_settings_that_new_runs_are_refused():
     assert fewshot.load("model").cfg.SOLVER.WARMUP_ITERS == -1
     with pytest.raises(DapeError, match="TILE_SIZE is -1"):
         fewshot.load("model", ["TEST.TILE_SIZE", "-1"])
+    with pytest.raises(DapeError, match="WORD_WEIGHT is -1"):
+        fewshot.load("model", ["META.WORD_WEIGHT", "-1"])
 
 
 def test_earlier_scores_are_kept_and_a_folder_may_be_called_2024():
