@@ -37,7 +37,7 @@ def run(cfg: Any, args: Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    from dape_tools.console import command, log_to_stderr
+    from dape_tools.console import command
 
     with command():
         from detectron2.engine import default_argument_parser
@@ -57,7 +57,6 @@ def main(argv: Sequence[str] | None = None) -> None:
             machines=args.num_machines,
             machine_rank=args.machine_rank,
             url=args.dist_url,
-            setup=log_to_stderr,
         )
         launch(partial(run, cfg, args), cluster)
 

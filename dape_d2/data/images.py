@@ -60,7 +60,7 @@ def check_decodes(path: str | Path) -> None:
     """Refuse a file that `load_image` would refuse."""
     with _opened(path) as image:
         image.draft("L", (1, 1))  # a JPEG is still read to its end, but at an eighth of the size
-        image.load()
+        load_image(image)
 
 
 @contextmanager

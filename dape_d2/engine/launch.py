@@ -1,7 +1,6 @@
 """Starting a job's processes. Detectron2's `launch` needs GPUs, and does not know torchrun."""
 
 import datetime
-import logging
 import os
 import socket
 import threading
@@ -25,7 +24,6 @@ class Cluster:
     Attributes:
         processes: on each machine; one for each GPU, or on CPUs any number.
         url: where the processes meet, such as tcp://HOST:PORT. Only several machines need it.
-        setup: called in each new process, to set up logging.
     """
 
     device: str
@@ -33,7 +31,6 @@ class Cluster:
     machines: int = 1
     machine_rank: int = 0
     url: str = ""
-    setup: Callable[[], object] = logging.basicConfig
 
 
 def launch(work: Callable[[], None], cluster: Cluster) -> None:
@@ -94,7 +91,6 @@ def _free_local_url() -> str:
 
 
 def _start(index: int, work: Callable[[], None], cluster: Cluster, url: str) -> None:
-    cluster.setup()
     take_share(index, cluster.processes, cluster.device)
     rank = cluster.machine_rank * cluster.processes + index
     _join(work, cluster.device, url, rank, cluster.machines * cluster.processes)
