@@ -1,13 +1,9 @@
-# Everything with compiled parts that must match PyTorch comes from conda-forge.
-# The project and its remaining dependencies (setup.py) are installed on top with pip.
+# conda-forge gives Python, and PyPI all else. `dape install-detectron2` completes the environment.
 name: dape
 channels:
   - conda-forge
 dependencies:
-  - python=3.12
-  - detectron2=0.6
-  - pytorch>=2.7
-  - torchvision
+  - python=3.14
   - pip
   - pip:
       - -e .[bench,dev,export]

@@ -1,14 +1,26 @@
-"""DAPE detectors for Detectron2. Importing the package registers its models and backbones."""
+"""DAPE detectors for Detectron2. `add_dape_config` registers the models and backbones."""
 
 import logging
+from typing import TYPE_CHECKING
 
-from .config import add_dape_config, load_config
-from .errors import DapeError
-from .modeling import DAPE
-from .weights import load_model_config
+from .utils.errors import DapeError
+from .utils.lazy import lazy_members
 
-__version__ = "0.5.0"
+if TYPE_CHECKING:
+    from .config import add_dape_config, load_config
+    from .modeling import DAPE
+    from .weights import load_model_config
+
+__version__ = "0.6.0"
 __all__ = ["DAPE", "DapeError", "add_dape_config", "load_config", "load_model_config"]
+__getattr__ = lazy_members(
+    __name__,
+    {
+        ".config": ["add_dape_config", "load_config"],
+        ".modeling": ["DAPE"],
+        ".weights": ["load_model_config"],
+    },
+)
 
 # iopath logs a harmless traceback when Detectron2 first opens a file.
 logging.getLogger("iopath.common.file_io").addFilter(lambda r: "telemetry" not in r.getMessage())

@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from dape_d2.bench.dape import Model
-from dape_d2.bench.measure import SYSTEMS
+from dape_d2.analysis.bench.dape import Model
+from dape_d2.analysis.bench.measure import SYSTEMS
 
 from .config import method_config, method_files
 from .methods.lora import LoraTrainer

@@ -7,8 +7,9 @@ from detectron2.config import CfgNode
 
 import dape_d2
 from dape_d2.config import dape_defaults, packaged_configs
-from dape_d2.errors import DapeError
+from dape_d2.utils.errors import DapeError
 
+from .methods import class_maps, coco_rcnn, meta_dape, sparse_rcnn, tfa  # noqa: F401
 from .validation import check_fewshot_config, check_fewshot_values
 
 
@@ -99,10 +100,10 @@ def add_fewshot_config(cfg: CfgNode) -> None:
     # Decides which proposal gets which class's encoding at test time.
     coco.ASSIGNMENT_SEED = 0
 
-    tfa = cfg.TFA = CfgNode()
+    cfg.TFA = CfgNode()
     # Steps of the novel-only model that the novel rows start from; with 0 they start at random.
-    tfa.NOVEL_FIRST_ITER = 0
-    tfa.NOVEL_FIRST_LR = 0.01
+    cfg.TFA.NOVEL_FIRST_ITER = 0
+    cfg.TFA.NOVEL_FIRST_LR = 0.01
 
 
 def fewshot_defaults() -> CfgNode:

@@ -3,7 +3,7 @@
 from detectron2.config import CfgNode
 from detectron2.modeling import META_ARCH_REGISTRY
 
-from dape_d2.validation import (
+from dape_d2.config.checks import (
     CHOICES,
     FACTORS,
     NAMES,

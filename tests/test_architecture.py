@@ -7,10 +7,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 # Each part may import itself and those before it.
 ORDER = {
-    "dape_d2": """
-        errors markdown progress structures fields fonts files precision distributed validation
-        config weights ops losses modeling data evaluation visualize query_plot engine bench
-    """,
+    "dape_d2": "utils config weights ops losses modeling data evaluation engine predict analysis",
     "fewshot": "heads protocol methods validation config report pipeline own_data bench",
 }
 PARTS = [f"{package}.{part}" for package, parts in ORDER.items() for part in parts.split()]

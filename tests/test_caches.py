@@ -14,13 +14,12 @@ from builders import SMALL_VIT, config
 from safetensors.torch import save_file
 
 from dape_d2.data.mapper import Mapper
-from dape_d2.files import cache_root
 from dape_d2.modeling.backbones import create_timm_model
+from dape_d2.utils.files import cache_root
 from fewshot.protocol import demo
 
 KERNEL = """
-import importlib.util, sys, torch
-sys.modules["dape_d2"] = importlib.util.module_from_spec(importlib.util.find_spec("dape_d2"))
+import torch
 from dape_d2.ops.deform_attn_cpu import forward
 value, centre = torch.arange(4.0).view(1, 4, 1, 1), torch.full((1, 1, 1, 1, 1, 2), 0.5)
 print(forward(value, [2, 2], centre, torch.ones(1, 1, 1, 1, 1)).item())

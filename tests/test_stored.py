@@ -10,8 +10,8 @@ from builders import CPU_FP32
 
 import fewshot
 from dape_d2 import DapeError
-from dape_d2.data.coco import read_coco
 from dape_d2.data.dataset import xyxy
+from dape_d2.data.formats.coco import read_coco
 from fewshot.report.record import Result
 
 # Written by release 0.3.0.

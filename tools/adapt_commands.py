@@ -31,7 +31,7 @@ def adapt(
     """Train a detector of your own classes."""
     with command():
         import fewshot
-        from dape_d2.files import require_new
+        from dape_d2.utils.files import require_new
 
         require_new(out, folder=True)
         model = fewshot.adapt(

@@ -32,8 +32,8 @@ def bench(
     """Time the papers' models and transformers' Deformable DETR, on the GPU if there is one."""
     height, width = parse_size(size)
     with command():
-        from dape_d2.bench.measure import benchmark
-        from dape_d2.bench.workload import Workload
+        from dape_d2.analysis.bench.measure import benchmark
+        from dape_d2.analysis.bench.workload import Workload
         from dape_d2.config import dape_defaults
         from fewshot.bench import ALL_SYSTEMS
 
@@ -55,8 +55,8 @@ def bench(
 def memory(out: Picture) -> None:
     """Memory kept for backward by LRPE and by the full relation encoding, 300 to 3,000 queries."""
     with command():
-        from dape_d2.bench.stored_memory import QUERIES, plot_stored_memory
-        from dape_d2.markdown import markdown_table
+        from dape_d2.analysis.stored_memory import QUERIES, plot_stored_memory
+        from dape_d2.utils.markdown import markdown_table
 
         curves = plot_stored_memory(out)
         cells = [[name, *(f"{size:.1f}" for size in sizes)] for name, sizes in curves.items()]
@@ -73,7 +73,7 @@ def queries(
     with command():
         from detectron2.modeling import build_model
 
-        from dape_d2.query_plot import plot_queries
+        from dape_d2.analysis.query_plot import plot_queries
         from fewshot import load_model_config
         from fewshot.protocol.registry import load_benchmark
 
@@ -105,7 +105,7 @@ def heads(
 
 
 def _table(rows: list[dict[str, Any]], names: list[str]) -> str:
-    from dape_d2.markdown import markdown_table
+    from dape_d2.utils.markdown import markdown_table
 
     def text(value: Any) -> str:
         return "–" if value is None else value if isinstance(value, str) else f"{value:.3g}"

@@ -2,7 +2,15 @@
 
 import typer
 
-from . import adapt_commands, analysis_commands, data_commands, protocol_commands, train_net
+from . import (
+    adapt_commands,
+    analysis_commands,
+    data_commands,
+    predict_commands,
+    protocol_commands,
+    train_net,
+)
+from .install_detectron2 import install_detectron2
 
 app = typer.Typer(
     help="DAPE detectors and few-shot detection on Detectron2.",
@@ -17,14 +25,15 @@ plot = typer.Typer(help="Draw figures.", no_args_is_help=True)
 app.add_typer(plot, name="plot")
 
 app.command()(adapt_commands.adapt)
-app.command()(data_commands.predict)
-app.command("eval")(data_commands.evaluate)
+app.command()(predict_commands.predict)
+app.command("eval")(predict_commands.evaluate)
 app.command()(adapt_commands.export)
 app.command()(protocol_commands.fsod)
 app.command("shots")(protocol_commands.draw_shots)
 app.command()(protocol_commands.table)
 app.command()(analysis_commands.bench)
 app.command()(analysis_commands.heads)
+app.command()(install_detectron2)
 data.command()(data_commands.check)
 data.command()(protocol_commands.download)
 plot.command()(analysis_commands.memory)

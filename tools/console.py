@@ -15,10 +15,7 @@ from collections.abc import Iterator
 PACKAGES = ("dape_d2", "fewshot")
 # Libraries that print past `logging` and `warnings`. We name a broken video or download ourselves.
 QUIET = {"OPENCV_FFMPEG_LOGLEVEL": "-8", "OPENCV_LOG_LEVEL": "SILENT", "HF_HUB_VERBOSITY": "error"}
-NO_DETECTRON2 = """\
-Error: Detectron2 is missing, and it is not on PyPI. Install it from conda-forge, or build it:
-  conda install -c conda-forge detectron2
-  pip install --no-build-isolation git+https://github.com/facebookresearch/detectron2.git"""
+NO_DETECTRON2 = "Error: Detectron2 is missing, and it is not on PyPI. Run: dape install-detectron2"
 
 
 def log_to_stderr() -> None:
@@ -54,15 +51,13 @@ def command(models: bool = True) -> Iterator[None]:
         if models:
             _import_models()
             gc.enable()
-        else:
-            _import_without_models()
         yield
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:  # as in `dape table | head`; Typer ends quietly
         raise
     except Exception as error:
-        from dape_d2.errors import explain
+        from dape_d2.utils.errors import explain
 
         if (message := explain(error)) is None:
             raise
@@ -72,14 +67,7 @@ def command(models: bool = True) -> Iterator[None]:
 
 
 def _import_models() -> None:
-    if "fewshot" not in sys.modules:
-        importlib.import_module("fewshot")
+    if "fewshot.config" not in sys.modules:
+        importlib.import_module("fewshot.config")
         gc.freeze()
         atexit.register(gc.unfreeze)  # or Triton reports what is left as a leak
-
-
-def _import_without_models() -> None:
-    """Make the packages' modules importable without the `__init__`s, which register models."""
-    for name in PACKAGES:
-        if name not in sys.modules and (spec := importlib.util.find_spec(name)):
-            sys.modules[name] = importlib.util.module_from_spec(spec)

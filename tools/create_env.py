@@ -1,6 +1,6 @@
 """Create a conda environment from environment.yml without conda.
 
-Usage: create_env.py ENVIRONMENT_YML PREFIX STAMP. `env.sh` provides py-rattler and PyYAML.
+Usage: create_env.py ENVIRONMENT_YML PREFIX STAMP. `env.sh` provides py-rattler, PyYAML and uv.
 """
 
 import asyncio
@@ -12,21 +12,12 @@ from pathlib import Path
 import yaml
 from rattler import VirtualPackage, install, solve
 
-# Pinned for pip, which would otherwise be free to swap in PyPI builds that Detectron2 cannot load.
-BINARY_STACK = ("torch", "torchvision")
+UV = Path(sys.executable).with_name("uv")
 
 
 async def install_conda_packages(channels: list[str], specs: list[str], prefix: Path) -> None:
     records = await solve(channels, specs, virtual_packages=VirtualPackage.detect())
     await install(records, prefix, show_progress=sys.stderr.isatty())
-
-
-def install_pip_packages(requirements: list[str], prefix: Path, project: Path) -> None:
-    pip = [str(prefix / "bin" / "python"), "-m", "pip"]
-    installed = subprocess.check_output([*pip, "list", "--format=freeze"], text=True).split()
-    pins = [line for line in installed if line.split("==")[0] in BINARY_STACK]
-    arguments = [word for requirement in requirements for word in requirement.split()]
-    subprocess.check_call([*pip, "install", "--quiet", *pins, *arguments], cwd=project)
 
 
 def create(environment_file: Path, prefix: Path) -> None:
@@ -35,10 +26,10 @@ def create(environment_file: Path, prefix: Path) -> None:
     specs = [entry for entry in entries if isinstance(entry, str)]
     requirements = [line for entry in entries if isinstance(entry, dict) for line in entry["pip"]]
     asyncio.run(install_conda_packages(environment["channels"], specs, prefix))
-    install_pip_packages(requirements, prefix, environment_file.parent)
-    # conda's pure packages come without bytecode. -E has it written whatever the user's settings.
-    warm_up = [str(prefix / "bin" / "python"), "-E", "-s", "-W", "ignore", "-c", "import fewshot"]
-    subprocess.check_call(warm_up)
+    pip: list[str | Path] = [UV, "pip", "install", "--quiet", "--compile-bytecode", "--python"]
+    pip += [prefix / "bin" / "python", *" ".join(requirements).split()]
+    subprocess.check_call(pip, cwd=environment_file.parent)
+    subprocess.check_call([prefix / "bin" / "dape", "install-detectron2"])
 
 
 def main(environment_file: Path, prefix: Path, stamp: str) -> None:

@@ -20,7 +20,7 @@ if [ "$(cat "$prefix/.dape-stamp" 2>/dev/null)" != "$stamp" ]; then
   bootstrap=$(mktemp -d)
   trap 'rm -rf "$bootstrap"' EXIT
   python3 -m venv "$bootstrap" >&2
-  "$bootstrap/bin/pip" install --quiet py-rattler pyyaml >&2
+  "$bootstrap/bin/pip" install --quiet py-rattler pyyaml uv >&2
   "$bootstrap/bin/python" "$root/tools/create_env.py" "$root/environment.yml" "$prefix" "$stamp" >&2
   rm -rf "$bootstrap"
 fi

@@ -119,7 +119,7 @@ def _list_stages(sweep: Any, as_json: bool) -> None:
 
 
 def _run_sweep(sweep: Any, as_json: bool) -> None:
-    from dape_d2.files import write_json, write_text
+    from dape_d2.utils.files import write_json, write_text
     from fewshot.pipeline.steps import PICTURES_FOLDER
     from fewshot.report.formats import to_markdown
     from fewshot.report.layouts import build_table
@@ -190,7 +190,7 @@ def table(
     if published and versus:
         raise BadParameter("Published figures have no seeds to pair; drop --published or --versus.")
     with command(models=False):
-        from dape_d2.files import write_figure
+        from dape_d2.utils.files import write_figure
         from fewshot.report.formats import FORMATS
         from fewshot.report.layouts import build_table, by_benchmark
         from fewshot.report.published import published_rows

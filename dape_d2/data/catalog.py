@@ -4,11 +4,11 @@ from pathlib import Path
 
 from detectron2.data import DatasetCatalog, MetadataCatalog
 
-from ..errors import DapeError
-from .coco import read_coco
+from ..utils.errors import DapeError
 from .dataset import Dataset
 from .formats import read_data
-from .voc import read_voc
+from .formats.coco import read_coco
+from .formats.voc import read_voc
 
 
 def is_voc(name: str) -> bool:

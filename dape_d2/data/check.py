@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from ..errors import DapeError
-from ..progress import track
+from ..utils.errors import DapeError
+from ..utils.progress import track
 from .formats import inspect_data
 from .images import check_decodes
 from .problems import Problem

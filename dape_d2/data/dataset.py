@@ -13,8 +13,8 @@ from typing import Any
 
 import yaml
 
-from ..errors import DapeError
-from ..files import hash_file_once, hash_files, hash_values
+from ..utils.errors import DapeError
+from ..utils.files import hash_file_once, hash_files, hash_values
 
 Record = dict[str, Any]
 # Four times COCO's training file. Parsing takes about five times a file's size in memory.

@@ -13,8 +13,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
-from ..files import atomic_path, cache_root, hash_values
 from ..modeling.frozen_vit import FrozenViT
+from ..utils.files import atomic_path, cache_root, hash_values
 
 # The cache never takes the last of a disk, which checkpoints and results need.
 RESERVE_BYTES = 10**9

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image
 
-from ..errors import DapeError
+from ..utils.errors import DapeError
 
 ImageSource = str | Path | Image.Image | np.ndarray
 IMAGE_SUFFIXES = {

@@ -12,8 +12,8 @@ from detectron2.data.samplers import RepeatFactorTrainingSampler
 from detectron2.utils import comm
 from torch.utils.data import DataLoader
 
-from ..errors import DapeError
-from ..progress import track
+from ..utils.errors import DapeError
+from ..utils.progress import track
 from .dataset import Record
 from .mapper import Mapper
 

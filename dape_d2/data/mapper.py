@@ -12,9 +12,9 @@ from detectron2.data import transforms as T
 from detectron2.structures import BitMasks, Boxes, Instances
 from torch import Tensor
 
-from ..errors import DapeError
-from ..files import hash_values
-from ..progress import track
+from ..utils.errors import DapeError
+from ..utils.files import hash_values
+from ..utils.progress import track
 from .dataset import Record, hash_image, xyxy
 from .feature_cache import FeatureCache, build_feature_cache
 from .images import load_image

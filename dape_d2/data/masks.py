@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from pycocotools import mask as mask_util
 
-from ..errors import DapeError
+from ..utils.errors import DapeError
 from .dataset import Dataset, Record, finite
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import DapeError
+from ..utils.errors import DapeError
 from .dataset import BoxMode, Dataset, Record, xyxy
 from .images import ON_ITS_SIDE, Header, read_header
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from fvcore.common.checkpoint import Checkpointer
 
-from ..errors import DapeError
-from ..files import atomic_path, write_text
+from ..utils.errors import DapeError
+from ..utils.files import atomic_path, write_text
 from ..weights import load_weights, read_checkpoint
 from ..weights.folder import backbone_hash
 

@@ -14,9 +14,9 @@ from ..config import with_classes
 from ..data.catalog import is_voc, load_dataset
 from ..data.dataset import Dataset, concatenate
 from ..data.masks import check_masks
-from ..errors import DapeError
 from ..evaluation import coco_average_precision, voc07_average_precision
-from ..files import holds_other_json, set_aside, write_json
+from ..utils.errors import DapeError
+from ..utils.files import holds_other_json, set_aside, write_json
 from ..weights import load_weights, read_weights
 from .checkpoint import AtomicCheckpointer
 from .inference import evaluate

@@ -12,7 +12,7 @@ import torch
 from detectron2.utils import comm
 from torch import distributed, multiprocessing
 
-from ..errors import DapeError
+from ..utils.errors import DapeError
 
 # The others wait while one process fills the feature cache or scores.
 TIMEOUT = datetime.timedelta(hours=3)

@@ -21,8 +21,8 @@ from torch import Tensor
 from ..config import with_classes
 from ..data.dataset import Dataset, Record
 from ..data.loader import train_batches
-from ..distributed import share_batch_norms
-from ..errors import DapeError
+from ..utils.distributed import share_batch_norms
+from ..utils.errors import DapeError
 from ..weights import load_weights, save_model, weights_file
 from .checkpoint import AtomicCheckpointer
 from .solver import OptimizerState, build_optimizer, learning_rate
@@ -73,7 +73,9 @@ class Trainer(TrainerBase):
         self.start_iter = self._initialise(resume)
         if len(set(comm.all_gather(self.start_iter))) > 1:
             raise DapeError(f"To resume, all machines must see the same {self.output_dir}.")
-        self.parallel_model = create_ddp_model(self.model, broadcast_buffers=False, device_ids=None)
+        self.parallel_model = create_ddp_model(
+            self.model, forward_sync_buffers=False, device_ids=None
+        )
         self.batches = train_batches(cfg, dataset.records, self.seed, self.start_iter)
         self.register_hooks([hooks.IterationTimer()])
         if comm.is_main_process():

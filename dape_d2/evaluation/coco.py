@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from hotcoco import COCO, COCOeval
 
-from ..data.coco import to_coco
 from ..data.dataset import Dataset
+from ..data.formats.coco import to_coco
 from ..data.masks import Rle, to_rle
 from .metrics import Detections
 

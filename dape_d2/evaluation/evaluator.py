@@ -2,22 +2,21 @@
 
 from collections import OrderedDict
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from detectron2.evaluation import DatasetEvaluator
 from detectron2.utils import comm
 
 from ..data.dataset import Dataset, Record
-from ..errors import DapeError
+from ..utils.errors import DapeError
 from .metrics import Detections, Metric, summarise
 
-T = TypeVar("T")
 # Classes to average over besides all of them, by the prefix of their scores' names.
 Groups = Mapping[str, Collection[str]]
 
 
-def in_order(by_image: dict[int, T]) -> list[T]:
+def in_order[T](by_image: dict[int, T]) -> list[T]:
     """All processes' values, in the order of the data set."""
     merged = {k: v for part in comm.all_gather(by_image) for k, v in part.items()}
     return [merged[index] for index in sorted(merged)]

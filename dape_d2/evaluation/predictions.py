@@ -8,11 +8,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..data.coco import plain_id
 from ..data.dataset import Dataset, Record, finite, read_bytes
-from ..data.locate import fold, tails
-from ..errors import DapeError
-from ..files import write_text
+from ..data.formats.coco import plain_id
+from ..data.formats.locate import fold, tails
+from ..utils.errors import DapeError
+from ..utils.files import write_text
 
 FORMAT_VERSION = 1
 PREDICTIONS_FILE = "predictions.json"

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..data.dataset import Dataset
-from ..errors import DapeError
+from ..utils.errors import DapeError
 from .metrics import Detections, Metric, summarise
 from .predictions import Row
 

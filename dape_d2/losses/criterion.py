@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torchvision.ops import sigmoid_focal_loss
 
-from ..structures import BACKGROUND, Predictions, Targets
+from ..utils.structures import BACKGROUND, Predictions, Targets
 from .overlap import iou_and_giou, l1_distance
 
 # The matching cost has the same.

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..distributed import seeded_by_image
 from ..ops.mask_features import MaskFeatures, sample_points
-from ..structures import BACKGROUND, Targets, enlarge
+from ..utils.distributed import seeded_by_image
+from ..utils.structures import BACKGROUND, Targets, enlarge
 
 BCE_WEIGHT = DICE_WEIGHT = 5.0
 

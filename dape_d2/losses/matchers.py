@@ -11,7 +11,7 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..structures import BACKGROUND, Predictions, Targets
+from ..utils.structures import BACKGROUND, Predictions, Targets
 from .criterion import GAMMA, GIOU_WEIGHT, L1_WEIGHT
 from .overlap import iou_and_giou, l1_distance
 

@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from ..structures import cxcywh_to_xyxy
+from ..utils.structures import cxcywh_to_xyxy
 
 EPS = 1e-9
 

@@ -14,7 +14,7 @@ from timm.layers import freeze_batch_norm_2d
 from timm.models.resnet import Bottleneck
 from torch import Tensor, nn
 
-from ..errors import DapeError
+from ..utils.errors import DapeError
 from ..weights import read_checkpoint, resnets, weights_file
 from .folded_norm import fold_frozen_norms
 

@@ -10,11 +10,11 @@ from detectron2.modeling import META_ARCH_REGISTRY
 from detectron2.structures import Instances
 from torch import Tensor, nn
 
-from ..errors import DapeError
+from ..config.checks import require_multiple
 from ..losses import HungarianMatcher, OneToManyMatcher, SetCriterion, count_objects
-from ..precision import autocast
-from ..structures import Predictions, Targets
-from ..validation import require_multiple
+from ..utils.errors import DapeError
+from ..utils.precision import autocast
+from ..utils.structures import Predictions, Targets
 from .decoder import Context, Decoder
 from .deformable_layer import LayerShape
 from .denoising import Denoiser, DenoisingQueries

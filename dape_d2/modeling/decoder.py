@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..structures import Predictions
+from ..utils.structures import Predictions
 from .chunking import recomputed
 from .deformable_layer import DeformableLayer, LayerShape
 from .denoising import PUBLIC

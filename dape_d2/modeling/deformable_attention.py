@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from ..ops import deform_attn
-from ..precision import widen
+from ..utils.precision import widen
 from .layers import xavier_linear
 from .pyramid import Pyramid
 

@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from ..precision import narrow, widen
+from ..utils.precision import narrow, widen
 from .chunking import by_rows, is_large, recomputed
 from .deformable_attention import DeformableAttention
 from .layers import MLP, LayerNorm

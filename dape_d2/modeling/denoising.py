@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..distributed import rand_by_image
-from ..structures import BACKGROUND, Targets, cxcywh_to_xyxy, xyxy_to_cxcywh
+from ..utils.distributed import rand_by_image
+from ..utils.structures import BACKGROUND, Targets, cxcywh_to_xyxy, xyxy_to_cxcywh
 
 LABEL_NOISE = 0.25
 # The group of ordinary queries, which every query may attend to.

@@ -11,11 +11,11 @@ from detectron2.structures import ImageList, Instances
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ..distributed import largest, pad_like_others
-from ..errors import DapeError
 from ..losses import count_objects
-from ..precision import DTYPES, resolve_precision
-from ..structures import Targets
+from ..utils.distributed import largest, pad_like_others
+from ..utils.errors import DapeError
+from ..utils.precision import DTYPES, resolve_precision
+from ..utils.structures import Targets
 from ..weights import load_weights
 from .frozen_vit import FrozenViT
 from .pyramid import pad_maps

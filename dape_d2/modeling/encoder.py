@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ..precision import narrow
+from ..utils.precision import narrow
 from .chunking import by_rows
 from .deformable_layer import DeformableLayer, LayerShape
 from .layers import MLP, LayerNorm, sine_embedding

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torchvision.ops import nms
 
-from ..structures import Predictions, cxcywh_to_xyxy
+from ..utils.structures import Predictions, cxcywh_to_xyxy
 from .layers import BoxHead, ClassHead, LayerNorm, xavier_linear
 from .pyramid import Pyramid
 

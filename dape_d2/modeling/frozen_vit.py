@@ -13,9 +13,9 @@ from timm.models import VisionTransformer
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..errors import DapeError
-from ..files import hash_values
-from ..precision import DTYPES, autocast, resolve_precision
+from ..utils.errors import DapeError
+from ..utils.files import hash_values
+from ..utils.precision import DTYPES, autocast, resolve_precision
 from .backbones import create_timm_model
 from .layers import attention
 

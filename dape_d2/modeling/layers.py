@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..precision import autocast, widen
+from ..utils.precision import autocast, widen
 
 SINE_TEMPERATURE = 10_000
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from ..losses import count_objects
 from ..losses.masks import MaskCriterion
 from ..ops.mask_features import MaskFeatures
-from ..precision import autocast, widen
-from ..structures import Predictions
+from ..utils.precision import autocast, widen
+from ..utils.structures import Predictions
 from .dape import DAPE, Encoded, Term
 from .detector import Batch, output_size
 from .frozen_vit import FrozenViT

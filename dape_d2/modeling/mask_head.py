@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..ops.mask_features import MaskFeatures, sample_points
-from ..structures import cxcywh_to_xyxy, enlarge, xyxy_to_cxcywh
+from ..utils.structures import cxcywh_to_xyxy, enlarge, xyxy_to_cxcywh
 from .layers import MLP
 from .neck import conv_norm
 from .pyramid import pad_maps

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..precision import autocast, widen
-from ..structures import Predictions
+from ..utils.precision import autocast, widen
+from ..utils.structures import Predictions
 from .pyramid import Pyramid
 
 # The pooling window's standard deviation, as a fraction of the box's side: corners are background.

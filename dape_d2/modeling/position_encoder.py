@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..precision import autocast
+from ..utils.precision import autocast
 from .layers import sine_embedding, sine_frequencies
 
 # d_re and s of equations 6 and 7.

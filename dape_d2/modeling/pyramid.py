@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..distributed import pad_like_others
+from ..utils.distributed import pad_like_others
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from detectron2.structures import Boxes, Instances
 from torch import Tensor
 from torchvision.ops import batched_nms
 
-from ..structures import Predictions, cxcywh_to_xyxy
+from ..utils.structures import Predictions, cxcywh_to_xyxy
 from .detector import Batch, output_size
 
 

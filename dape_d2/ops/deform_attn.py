@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..precision import autocast, widen
+from ..utils.precision import autocast, widen
 
 # Device type -> module of kernels. Each is imported on first use, since both libraries load slowly.
 KERNELS = {"cpu": ".deform_attn_cpu"}

@@ -8,9 +8,10 @@ from typing import Any
 from detectron2.config import CfgNode
 from safetensors.torch import save
 
-from ..config import dape_defaults, read_config
-from ..errors import DapeError, explain
-from ..files import atomic_path, write_json, write_text
+from ..config import dape_defaults
+from ..config.loading import read_config
+from ..utils.errors import DapeError, explain
+from ..utils.files import atomic_path, write_json, write_text
 
 FORMAT_VERSION = 1
 MANIFEST, CONFIG, WEIGHTS = "model.json", "config.yaml", "model.safetensors"

@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ..errors import DapeError
+from ..utils.errors import DapeError
 from . import relation_detr, resnets
 from .folder import WEIGHTS, backbone_hash, read_manifest
 from .pickles import read_pickle

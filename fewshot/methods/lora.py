@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dape_d2.engine.trainer import Trainer
-from dape_d2.errors import DapeError
+from dape_d2.utils.errors import DapeError
 
 from .finetune import Finetune
 

@@ -12,9 +12,9 @@ from dape_d2.config import with_classes
 from dape_d2.data.dataset import Dataset
 from dape_d2.data.formats import read_data
 from dape_d2.data.loader import annotated
-from dape_d2.engine.predictor import Predictor
 from dape_d2.engine.trainer import MODEL_FOLDER
-from dape_d2.errors import DapeError
+from dape_d2.predict.predictor import Predictor
+from dape_d2.utils.errors import DapeError
 
 from ..config import load_config, load_model_config
 from ..heads import GENERAL_HEAD

@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from dape_d2.errors import DapeError
-from dape_d2.files import atomic_path, require_new
+from dape_d2.utils.errors import DapeError
+from dape_d2.utils.files import atomic_path, require_new
 
 from ..methods.meta_dape import MetaDAPEOnMaps
 from .adaptation import load

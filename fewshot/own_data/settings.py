@@ -12,11 +12,11 @@ from detectron2.modeling import build_model
 
 from dape_d2.config import with_classes
 from dape_d2.data.dataset import Dataset, xyxy
-from dape_d2.engine.tiling import MIN_TILES_ACROSS
+from dape_d2.predict.tiling import MIN_TILES_ACROSS
 from dape_d2.weights import load_weights
 
-from ..methods.meta_dape.maps.bank import EMPTY
-from ..methods.meta_dape.mosaics import is_tiled
+from ..methods.class_maps.bank import EMPTY
+from ..methods.class_maps.mosaics import is_tiled
 
 FAMILIAR, FOREIGN = "adapt/familiar.yaml", "adapt/foreign.yaml"
 PATCH = 14

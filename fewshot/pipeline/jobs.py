@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from dape_d2.errors import DapeError, explain
+from dape_d2.utils.errors import DapeError, explain
 
 from .stage import Stage
 

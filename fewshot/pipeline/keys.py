@@ -11,8 +11,8 @@ from detectron2.modeling import META_ARCH_REGISTRY
 
 from dape_d2.config import dape_defaults
 from dape_d2.data.feature_cache import frozen_backbone
-from dape_d2.files import hash_file, hash_values
-from dape_d2.precision import resolve_precision
+from dape_d2.utils.files import hash_file, hash_values
+from dape_d2.utils.precision import resolve_precision
 from dape_d2.weights import weights_file
 
 from ..methods import Method

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from dape_d2.errors import DapeError
+from dape_d2.utils.errors import DapeError
 from dape_d2.weights import read_weights
 
 # VOC's names for the classes that COCO spells otherwise.

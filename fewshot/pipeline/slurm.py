@@ -13,9 +13,9 @@ from typing import Any
 
 import submitit
 
-from dape_d2.errors import DapeError
-from dape_d2.files import hash_values
-from dape_d2.precision import resolve_precision
+from dape_d2.utils.errors import DapeError
+from dape_d2.utils.files import hash_values
+from dape_d2.utils.precision import resolve_precision
 
 from .jobs import Errors, Job, attempt
 from .stage import Stage

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from dape_d2.files import hash_file, hash_file_once, write_text
+from dape_d2.utils.files import hash_file, hash_file_once, write_text
 
 # The first holds the parents' digests from when work began; the second, the stage's own.
 PARENTS_FILE, DONE_FILE = ".parents", ".done"

@@ -10,13 +10,13 @@ from detectron2.config import CfgNode
 from detectron2.modeling import build_model
 
 from dape_d2.config import with_classes
-from dape_d2.data.coco import read_coco
 from dape_d2.data.dataset import Dataset
+from dape_d2.data.formats.coco import read_coco
 from dape_d2.engine.inference import evaluate
 from dape_d2.engine.trainer import MODEL_FOLDER
 from dape_d2.evaluation import Metric
-from dape_d2.files import atomic_path, hash_file_once, write_json
-from dape_d2.visualize import draw_detections
+from dape_d2.predict.pictures import draw_detections
+from dape_d2.utils.files import atomic_path, hash_file_once, write_json
 from dape_d2.weights import read_manifest
 from dape_d2.weights.folder import CONFIG, MANIFEST, WEIGHTS
 

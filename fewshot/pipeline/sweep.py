@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from detectron2.config import CfgNode
 
-from dape_d2.errors import DapeError
-from dape_d2.files import hash_file, hash_values
+from dape_d2.utils.errors import DapeError
+from dape_d2.utils.files import hash_file, hash_values
 from dape_d2.weights import read_manifest, weights_file
 
 from ..config import method_config

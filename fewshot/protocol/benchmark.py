@@ -6,8 +6,8 @@ from functools import cached_property
 from pathlib import Path
 
 from dape_d2.data.dataset import Dataset
-from dape_d2.errors import DapeError
 from dape_d2.evaluation import Metric
+from dape_d2.utils.errors import DapeError
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from dape_d2.data.coco import read_coco
 from dape_d2.data.dataset import Dataset, data_root
+from dape_d2.data.formats.coco import read_coco
 from dape_d2.evaluation import coco_average_precision
 
 from .benchmark import Benchmark, Part, download_advice, hold_out

@@ -6,8 +6,8 @@ from typing import Any
 
 from dape_d2.data.dataset import Dataset, read_yaml
 from dape_d2.data.formats import read_data
-from dape_d2.errors import DapeError
 from dape_d2.evaluation import METRICS
+from dape_d2.utils.errors import DapeError
 
 from .benchmark import Benchmark, Part, hold_out
 

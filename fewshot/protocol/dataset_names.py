@@ -7,7 +7,7 @@ from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog, MetadataCatalog
 
 from dape_d2.data.dataset import Dataset
-from dape_d2.errors import DapeError
+from dape_d2.utils.errors import DapeError
 
 from . import coco, voc
 from .benchmark import Benchmark

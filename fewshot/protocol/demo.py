@@ -7,11 +7,11 @@ import numpy as np
 from filelock import FileLock
 from PIL import Image, ImageDraw
 
-from dape_d2.data.coco import read_coco, to_coco
 from dape_d2.data.dataset import Dataset, Record, make_annotation
-from dape_d2.errors import DapeError
+from dape_d2.data.formats.coco import read_coco, to_coco
 from dape_d2.evaluation import voc07_average_precision
-from dape_d2.files import cache_root, hash_file, write_json, write_text
+from dape_d2.utils.errors import DapeError
+from dape_d2.utils.files import cache_root, hash_file, write_json, write_text
 
 from .benchmark import Benchmark, Part, hold_out
 

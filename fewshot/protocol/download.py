@@ -18,9 +18,9 @@ from filelock import FileLock
 from torchvision.datasets.voc import DATASET_YEAR_DICT
 
 from dape_d2.data.dataset import read_lines
-from dape_d2.errors import DapeError
-from dape_d2.files import write_text
-from dape_d2.progress import track
+from dape_d2.utils.errors import DapeError
+from dape_d2.utils.files import write_text
+from dape_d2.utils.progress import track
 
 CHUNK_BYTES = 2**20
 TIMEOUT_SECONDS = 60

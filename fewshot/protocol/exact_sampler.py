@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from dape_d2.data.dataset import Dataset, Record, xyxy
-from dape_d2.errors import DapeError
-from dape_d2.files import hash_values
+from dape_d2.utils.errors import DapeError
+from dape_d2.utils.files import hash_values
 
 from .boxes import Box, collect, index_boxes
 from .shots import Request, Sampler

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path, PureWindowsPath
 
-from dape_d2.data.coco import read_coco
 from dape_d2.data.dataset import Dataset, Record, read_bytes
-from dape_d2.errors import DapeError
-from dape_d2.files import hash_values
+from dape_d2.data.formats.coco import read_coco
+from dape_d2.utils.errors import DapeError
+from dape_d2.utils.files import hash_values
 
 from .benchmark import Benchmark
 from .boxes import collect

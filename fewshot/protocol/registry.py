@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from dape_d2.errors import DapeError
+from dape_d2.utils.errors import DapeError
 
 from . import coco, demo, voc
 from .benchmark import Benchmark

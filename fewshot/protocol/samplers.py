@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from dape_d2.errors import DapeError
+from dape_d2.utils.errors import DapeError
 
 from .benchmark import Benchmark
 from .exact_sampler import ExactSampler

@@ -6,10 +6,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dape_d2.data.coco import FORMAT_VERSION, to_coco
 from dape_d2.data.dataset import Dataset, Record
-from dape_d2.errors import DapeError
-from dape_d2.files import holds_other_json, write_json
+from dape_d2.data.formats.coco import FORMAT_VERSION, to_coco
+from dape_d2.utils.errors import DapeError
+from dape_d2.utils.files import holds_other_json, write_json
 
 from .benchmark import Benchmark
 

@@ -11,8 +11,8 @@ from functools import cached_property
 from itertools import pairwise
 
 from dape_d2.data.dataset import Dataset
-from dape_d2.errors import DapeError
-from dape_d2.files import hash_values
+from dape_d2.utils.errors import DapeError
+from dape_d2.utils.files import hash_values
 
 from .benchmark import Benchmark
 from .boxes import Box, Index, collect, index_boxes

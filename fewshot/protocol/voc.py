@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from dape_d2.data.dataset import Dataset, concatenate, data_root
-from dape_d2.data.voc import VOC_CLASSES, image_set_file, read_voc
+from dape_d2.data.formats.voc import VOC_CLASSES, image_set_file, read_voc
 from dape_d2.evaluation import voc07_average_precision
 
 from .benchmark import Benchmark, Part, download_advice, hold_out

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from itertools import groupby
 
-from dape_d2.markdown import escape_markdown, markdown_table
+from dape_d2.utils.markdown import escape_markdown, markdown_table
 
 from .layouts import Line, Score, Table
 

@@ -10,10 +10,10 @@ from torch import Tensor
 from dape_d2.data.dataset import Dataset
 from dape_d2.data.loader import inference_batches
 from dape_d2.data.mapper import ground_truth
-from dape_d2.errors import DapeError
 from dape_d2.evaluation import Metric, summarise
 from dape_d2.evaluation.evaluator import BoxEvaluator
-from dape_d2.structures import BACKGROUND, Targets
+from dape_d2.utils.errors import DapeError
+from dape_d2.utils.structures import BACKGROUND, Targets
 
 from ..methods.coco_rcnn.selection import cost_change
 from ..methods.sparse_rcnn import SparseRCNN

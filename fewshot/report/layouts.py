@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dape_d2.errors import DapeError
+from dape_d2.utils.errors import DapeError
 
 from .labels import (
     ALWAYS,

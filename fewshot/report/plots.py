@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from dape_d2.errors import DapeError
+from dape_d2.utils.errors import DapeError
 
 from .labels import describe, distinguishing, headline, systems
 from .rows import Row, mean_and_interval, student_interval, tfa_interval

@@ -10,9 +10,9 @@ from typing import Self
 import numpy as np
 
 from dape_d2.data.dataset import finite, read_bytes
-from dape_d2.errors import DapeError
 from dape_d2.evaluation import summarise
-from dape_d2.files import write_json
+from dape_d2.utils.errors import DapeError
+from dape_d2.utils.files import write_json
 
 FORMAT_VERSION = 1
 RECORD_FILE, FAILURE_FILE = Path("result.json"), Path("failure.json")

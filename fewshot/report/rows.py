@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from dape_d2.errors import DapeError
+from dape_d2.utils.errors import DapeError
 
 from .record import Conditions, Failure, Outcome, Result, Scores
 

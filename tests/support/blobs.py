@@ -6,7 +6,7 @@ import torch
 from builders import config
 from detectron2.structures import Boxes, Instances
 
-from dape_d2.engine.predictor import Predictor
+from dape_d2.predict.predictor import Predictor
 
 COLOURS = ("red", "green", "blue")
 

@@ -23,7 +23,7 @@ from dape_d2.losses import HungarianMatcher
 from dape_d2.losses.masks import MaskCriterion
 from dape_d2.modeling.mask_head import add_masks
 from dape_d2.ops.mask_features import MaskFeatures
-from dape_d2.structures import BACKGROUND, Predictions, Targets
+from dape_d2.utils.structures import BACKGROUND, Predictions, Targets
 
 # An L: its box alone would not tell a flipped mask from a right one.
 POLYGON = [8, 4, 24, 4, 24, 28, 48, 28, 48, 40, 8, 40]

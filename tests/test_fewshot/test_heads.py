@@ -10,7 +10,7 @@ import fewshot
 from dape_d2 import DapeError
 from dape_d2.data.dataset import Dataset
 from dape_d2.data.formats import read_data
-from dape_d2.data.voc import VOC_CLASSES
+from dape_d2.data.formats.voc import VOC_CLASSES
 from dape_d2.engine.inference import evaluate
 from dape_d2.evaluation import voc07_average_precision
 from dape_d2.weights import load_weights, read_weights, save_model

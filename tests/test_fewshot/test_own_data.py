@@ -15,15 +15,15 @@ from typer.testing import CliRunner
 
 import fewshot
 from dape_d2 import DapeError
-from dape_d2.data.coco import to_coco
 from dape_d2.data.dataset import Dataset, make_annotation
+from dape_d2.data.formats.coco import to_coco
 from dape_d2.engine.trainer import Trainer
-from dape_d2.files import cache_root
-from dape_d2.visualize import JPEG_QUALITY
+from dape_d2.predict.pictures import JPEG_QUALITY
+from dape_d2.utils.files import cache_root
 from dape_d2.weights import read_weights, save_model
 from dape_tools.cli import app
 from fewshot.config import load_config
-from fewshot.methods.meta_dape.maps.space import unit
+from fewshot.methods.class_maps.space import unit
 from fewshot.own_data.export import export_onnx
 from fewshot.own_data.settings import FAMILIAR, FOREIGN, recipe_for, settings_for
 from fewshot.protocol import demo

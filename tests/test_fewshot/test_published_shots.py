@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 import fewshot
 from dape_d2 import DapeError
 from dape_d2.data.catalog import load_dataset
-from dape_d2.data.coco import read_coco
 from dape_d2.data.dataset import Dataset, data_root, make_annotation
-from dape_d2.data.voc import VOC_CLASSES
+from dape_d2.data.formats.coco import read_coco
+from dape_d2.data.formats.voc import VOC_CLASSES
 from fewshot.pipeline.sweep import Sweep
 from fewshot.protocol import coco
 from fewshot.protocol.published_shots import PublishedShots

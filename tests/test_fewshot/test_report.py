@@ -14,7 +14,7 @@ from scipy import stats
 from typer.testing import CliRunner
 
 from dape_d2 import DapeError
-from dape_d2.markdown import markdown_table
+from dape_d2.utils.markdown import markdown_table
 from dape_tools.cli import app
 from fewshot.report.formats import to_csv, to_latex, to_markdown
 from fewshot.report.layouts import build_table

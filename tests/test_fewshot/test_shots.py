@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dape_d2 import DapeError
-from dape_d2.data.coco import read_coco
 from dape_d2.data.dataset import Dataset, make_annotation
+from dape_d2.data.formats.coco import read_coco
 from fewshot.protocol.exact_sampler import ExactSampler
 from fewshot.protocol.shots import Request, write_shots
 

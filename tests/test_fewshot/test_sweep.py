@@ -13,8 +13,8 @@ from dape_d2 import DapeError
 from dape_d2.data.dataset import Dataset
 from dape_d2.data.mapper import read_image
 from dape_d2.engine.trainer import Trainer
-from dape_d2.files import hash_file
 from dape_d2.modeling import FrozenViT
+from dape_d2.utils.files import hash_file
 from dape_d2.weights import read_weights
 from fewshot.config import method_files
 from fewshot.methods import finetune, method

@@ -16,13 +16,13 @@ from detectron2.data.datasets import register_coco_instances
 from typer import BadParameter
 from typer.testing import CliRunner
 
-from dape_d2.data.coco import to_coco
 from dape_d2.data.dataset import Dataset, data_root
+from dape_d2.data.formats.coco import to_coco
+from dape_d2.data.formats.voc import VOC_CLASSES
 from dape_d2.data.mapper import ground_truth
-from dape_d2.data.voc import VOC_CLASSES
 from dape_d2.engine.inference import evaluate
 from dape_d2.evaluation import voc07_average_precision
-from dape_d2.structures import xyxy_to_cxcywh
+from dape_d2.utils.structures import xyxy_to_cxcywh
 from dape_d2.weights import save_model
 from dape_tools import train_net
 from dape_tools.arguments import parse_seeds, parse_sweep

@@ -12,9 +12,9 @@ from pycocotools.cocoeval import COCOeval
 from typer.testing import CliRunner
 
 import fewshot
-from dape_d2.data.coco import to_coco
 from dape_d2.data.dataset import Dataset
-from dape_d2.engine import predictor
+from dape_d2.data.formats.coco import to_coco
+from dape_d2.predict import predictor
 from dape_d2.weights import save_model
 from dape_tools.cli import app
 

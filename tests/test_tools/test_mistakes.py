@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 import fewshot
 from dape_d2 import DapeError
 from dape_d2.data import dataset
-from dape_d2.engine.predictor import Predictor
+from dape_d2.predict.predictor import Predictor
 from dape_d2.weights import folder as model_folder
 from dape_d2.weights import save_model
 from dape_tools.cli import app

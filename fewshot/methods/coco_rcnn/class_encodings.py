@@ -9,7 +9,7 @@ from dape_d2.data.dataset import Dataset, xyxy
 from dape_d2.data.mapper import read_image
 from dape_d2.modeling.backbones import create_timm_model
 from dape_d2.modeling.layers import MLP
-from dape_d2.progress import track
+from dape_d2.utils.progress import track
 
 from ..supports import support_records
 

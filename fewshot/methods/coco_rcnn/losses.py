@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dape_d2.structures import BACKGROUND, Predictions
+from dape_d2.utils.structures import BACKGROUND, Predictions
 
 
 def supervised_contrastive(

@@ -8,11 +8,11 @@ from detectron2.modeling import META_ARCH_REGISTRY
 from torch import Tensor, nn
 
 from dape_d2.data.dataset import Dataset
-from dape_d2.distributed import gather_rows, joint_index
 from dape_d2.losses.overlap import iou_and_giou
 from dape_d2.modeling.detector import Batch, count_classes, in_name_order
 from dape_d2.modeling.layers import xavier_linear
-from dape_d2.structures import BACKGROUND, Predictions, Targets
+from dape_d2.utils.distributed import gather_rows, joint_index
+from dape_d2.utils.structures import BACKGROUND, Predictions, Targets
 
 from ..sparse_rcnn.model import Refined, SparseRCNN
 from .class_encodings import ClassEncodings

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dape_d2.losses.matchers import box_pairs
 from dape_d2.losses.overlap import iou_and_giou
-from dape_d2.structures import BACKGROUND, Predictions, Targets
+from dape_d2.utils.structures import BACKGROUND, Predictions, Targets
 
 BACKGROUND_IOU = 0.3
 

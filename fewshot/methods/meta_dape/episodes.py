@@ -7,8 +7,8 @@ import torch
 from detectron2.utils import comm
 from torch import Tensor, nn
 
-from dape_d2.distributed import joint_index, rand_by_image
-from dape_d2.structures import Targets
+from dape_d2.utils.distributed import joint_index, rand_by_image
+from dape_d2.utils.structures import Targets
 
 BANK_SIZE = 16
 # The chance that a class in the image is asked for. The others teach that a mismatch is background.

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dape_d2.modeling.layers import LayerNorm, attention, xavier_linear
-from dape_d2.precision import autocast, widen
-from dape_d2.structures import Predictions
+from dape_d2.utils.precision import autocast, widen
+from dape_d2.utils.structures import Predictions
 
 
 class SupportAttention(nn.Module):

@@ -16,9 +16,9 @@ from dape_d2.losses import count_objects
 from dape_d2.modeling.dape import DAPE, Encoded
 from dape_d2.modeling.detector import Batch, count_classes, in_name_order, output_size
 from dape_d2.modeling.pooled_classifier import add_pooled_logits, normalised_tokens, pool_boxes
-from dape_d2.precision import autocast, widen
-from dape_d2.progress import track
-from dape_d2.structures import Targets
+from dape_d2.utils.precision import autocast, widen
+from dape_d2.utils.progress import track
+from dape_d2.utils.structures import Targets
 
 from ..supports import support_records
 from .episodes import SupportBank, draw_classes, group_classes, limit_targets

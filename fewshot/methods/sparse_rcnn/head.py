@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from dape_d2.modeling.decoder import SelfAttention
 from dape_d2.modeling.layers import MLP, ClassHead, LayerNorm, xavier_linear
 from dape_d2.modeling.position_encoder import AttentionBias
-from dape_d2.precision import widen
-from dape_d2.structures import Predictions
+from dape_d2.utils.precision import widen
+from dape_d2.utils.structures import Predictions
 
 MAX_LOG_SCALE = math.log(100_000 / 16)
 

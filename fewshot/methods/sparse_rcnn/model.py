@@ -13,8 +13,8 @@ from dape_d2.modeling.detector import Batch, Detector, count_classes
 from dape_d2.modeling.neck import Neck
 from dape_d2.modeling.roi_align import RoIAlign
 from dape_d2.modeling.selection import Selector
-from dape_d2.precision import autocast
-from dape_d2.structures import Predictions, Targets
+from dape_d2.utils.precision import autocast
+from dape_d2.utils.structures import Predictions, Targets
 from dape_d2.weights.loading import FOREIGN_FORMATS
 
 from . import checkpoints

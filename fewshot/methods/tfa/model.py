@@ -15,9 +15,9 @@ from detectron2.structures import ImageList, Instances
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from dape_d2.errors import DapeError
 from dape_d2.modeling.detector import Batch, Detector, count_classes, output_size
-from dape_d2.precision import autocast, widen
+from dape_d2.utils.errors import DapeError
+from dape_d2.utils.precision import autocast, widen
 from dape_d2.weights.loading import FOREIGN_FORMATS
 
 from . import checkpoints, sampling  # noqa: F401

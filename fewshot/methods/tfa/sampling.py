@@ -7,7 +7,7 @@ from detectron2.modeling.proposal_generator import RPN
 from detectron2.structures import Instances
 from torch import Tensor
 
-from dape_d2.distributed import seeded_by_image
+from dape_d2.utils.distributed import seeded_by_image
 
 
 @PROPOSAL_GENERATOR_REGISTRY.register()

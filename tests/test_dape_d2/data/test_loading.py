@@ -16,8 +16,8 @@ from dape_d2 import DapeError
 from dape_d2.data.dataset import make_annotation
 from dape_d2.data.loader import TrainBatches, inference_batches
 from dape_d2.data.mapper import Mapper
-from dape_d2.files import cache_root
 from dape_d2.modeling import FrozenViT
+from dape_d2.utils.files import cache_root
 
 
 @pytest.fixture(scope="module")

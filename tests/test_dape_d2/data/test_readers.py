@@ -6,10 +6,10 @@ from builders import write_voc
 from PIL import Image
 
 from dape_d2 import DapeError
-from dape_d2.data.coco import read_coco, to_coco
 from dape_d2.data.dataset import xyxy
 from dape_d2.data.formats import read_data
-from dape_d2.data.voc import VOC_CLASSES, read_voc
+from dape_d2.data.formats.coco import read_coco, to_coco
+from dape_d2.data.formats.voc import VOC_CLASSES, read_voc
 
 COCO = {
     "images": [{"id": 9, "file_name": "é.jpg", "height": 48, "width": 64}],

@@ -6,7 +6,7 @@ from pycocotools import mask as mask_util
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from dape_d2.data.coco import read_coco
+from dape_d2.data.formats.coco import read_coco
 from dape_d2.evaluation import Detections, coco_average_precision, summarise
 
 IDS, SIDE = [3, 7, 8, 42], 200

@@ -6,7 +6,7 @@ from detectron2.evaluation.pascal_voc_evaluation import voc_eval
 from detectron2.structures import Boxes, Instances
 
 from dape_d2.data.dataset import Dataset, make_annotation
-from dape_d2.data.voc import read_voc
+from dape_d2.data.formats.voc import read_voc
 from dape_d2.evaluation import Detections, coco_average_precision, voc07_average_precision
 from dape_d2.evaluation.evaluator import BoxEvaluator
 

@@ -11,7 +11,7 @@ from torchvision.ops import box_convert, box_iou, generalized_box_iou
 
 from dape_d2.losses import HungarianMatcher, OneToManyMatcher, SetCriterion
 from dape_d2.losses.overlap import iou_and_giou
-from dape_d2.structures import BACKGROUND, Predictions, Targets
+from dape_d2.utils.structures import BACKGROUND, Predictions, Targets
 
 seeds = st.integers(0, 10_000)
 object_counts = st.lists(st.integers(0, 3), min_size=1, max_size=3)

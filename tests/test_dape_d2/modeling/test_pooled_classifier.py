@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from dape_d2.modeling.pooled_classifier import PooledClassifier, add_pooled_logits
 from dape_d2.modeling.pyramid import Pyramid
-from dape_d2.structures import Predictions
+from dape_d2.utils.structures import Predictions
 
 
 def test_equals_a_probe_on_features_pooled_box_by_box_without_padding():

@@ -13,7 +13,7 @@ from dape_d2.modeling.first_stage import FirstStage
 from dape_d2.modeling.position_encoder import AttentionBias
 from dape_d2.modeling.pyramid import Pyramid
 from dape_d2.modeling.query_sampler import ShiftedQuerySampler
-from dape_d2.structures import BACKGROUND, Predictions, Targets, cxcywh_to_xyxy
+from dape_d2.utils.structures import BACKGROUND, Predictions, Targets, cxcywh_to_xyxy
 
 DOUBLE = torch.zeros((), dtype=torch.float64)
 

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from dape_d2.modeling.detector import FeatureMaps
 from dape_d2.modeling.roi_align import RoIAlign
-from dape_d2.structures import cxcywh_to_xyxy
+from dape_d2.utils.structures import cxcywh_to_xyxy
 
 
 @given(strides=st.sampled_from([(4, 8, 16, 32), (8, 16), (16,)]), resolution=st.integers(1, 7))

@@ -9,19 +9,19 @@ from torch.testing import assert_close
 from torchvision.ops import box_iou, nms
 
 from dape_d2.data.dataset import Dataset
-from dape_d2.structures import Predictions, Targets, cxcywh_to_xyxy
+from dape_d2.utils.structures import Predictions, Targets, cxcywh_to_xyxy
 from dape_d2.weights import load_weights, save_model
-from fewshot.methods.meta_dape.maps.bank import (
+from fewshot.methods.class_maps.bank import (
     BANK_SIZE,
     ExemplarBank,
     bank_records,
     pool_supports,
 )
-from fewshot.methods.meta_dape.maps.encoder import survivors
-from fewshot.methods.meta_dape.maps.episodes import mirror_and_pad, targets_of_pairs
-from fewshot.methods.meta_dape.maps.losses import Doubt, query_losses, vote_losses
-from fewshot.methods.meta_dape.maps.space import WHITENING, FeatureSpace
-from fewshot.methods.meta_dape.maps.windows import crop_axis, inside
+from fewshot.methods.class_maps.encoder import survivors
+from fewshot.methods.class_maps.episodes import mirror_and_pad, targets_of_pairs
+from fewshot.methods.class_maps.losses import Doubt, query_losses, vote_losses
+from fewshot.methods.class_maps.space import WHITENING, FeatureSpace
+from fewshot.methods.class_maps.windows import crop_axis, inside
 
 GRID = (8, 8)
 LEFT, RIGHT = [0.25, 0.5, 0.25, 0.5], [0.75, 0.5, 0.25, 0.5]

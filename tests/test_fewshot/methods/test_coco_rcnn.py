@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from dape_d2.data.dataset import Dataset
-from dape_d2.structures import BACKGROUND, Predictions, Targets
+from dape_d2.utils.structures import BACKGROUND, Predictions, Targets
 from fewshot.methods.coco_rcnn import model as coco_model
 from fewshot.methods.coco_rcnn.losses import distillation, supervised_contrastive
 from fewshot.methods.coco_rcnn.selection import background, first_positives, later_positives

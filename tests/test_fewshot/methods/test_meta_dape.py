@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from dape_d2.data.dataset import Dataset
 from dape_d2.engine.trainer import Trainer
-from dape_d2.structures import Targets
+from dape_d2.utils.structures import Targets
 from dape_d2.weights import load_weights, read_weights, save_model
 from fewshot.methods.meta_dape.episodes import (
     BANK_SIZE,

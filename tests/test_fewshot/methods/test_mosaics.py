@@ -6,9 +6,9 @@ from scipy.ndimage import find_objects, label
 
 from dape_d2.data.dataset import Dataset, make_annotation, xyxy
 from dape_d2.data.mapper import Mapper
-from dape_d2.files import cache_root
-from fewshot.methods.meta_dape.maps.bank import bank_records
-from fewshot.methods.meta_dape.mosaics import make_mosaics, with_mosaics
+from dape_d2.utils.files import cache_root
+from fewshot.methods.class_maps.bank import bank_records
+from fewshot.methods.class_maps.mosaics import make_mosaics, with_mosaics
 
 
 @pytest.fixture

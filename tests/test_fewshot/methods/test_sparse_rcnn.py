@@ -5,7 +5,7 @@ from detectron2.modeling import build_model
 from detectron2.modeling.box_regression import Box2BoxTransform
 from torch.testing import assert_close
 
-from dape_d2.structures import cxcywh_to_xyxy
+from dape_d2.utils.structures import cxcywh_to_xyxy
 from fewshot.methods.method import adaptation_config
 from fewshot.methods.sparse_rcnn import checkpoints
 from fewshot.methods.sparse_rcnn.head import apply_deltas

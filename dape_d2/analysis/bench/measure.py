@@ -1,0 +1,119 @@
+"""Side-by-side timing. Each system has its own process, so that peak memory is its own too."""
+
+import importlib
+import importlib.util
+import multiprocessing
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from ...config import load_config
+from ...engine.launch import end_with_parent
+from ...utils.errors import DapeError
+from ...utils.precision import resolve_precision
+from ...utils.progress import track
+from .dape import Model
+from .workload import Job, Workload
+
+PEER = "transformers"
+TASKS = ("inference", "training", "attention")
+# Each returns an object with a function for each task, from a workload and precision to a `Job`.
+Systems = Mapping[str, Callable[[], Any]]
+
+
+def _model(config: str) -> Model:
+    return Model(load_config(config))
+
+
+SYSTEMS: dict[str, Callable[[], Any]] = {
+    PEER: partial(importlib.import_module, f".{PEER}", __package__),
+    "dape": partial(_model, "coco/dape_r50_1x.yaml"),
+    "mask-dape": partial(_model, "coco/mask_dape_r50_1x.yaml"),
+}
+
+
+class Subject(NamedTuple):
+    task: str
+    system: str
+    precision: str
+
+
+def benchmark(
+    workload: Workload, systems: Systems, tasks: Sequence[str], repeats: int
+) -> Iterator[dict[str, Any]]:
+    """One row for each task, system and precision, with its ratios to the first system in fp32."""
+    if unknown := [task for task in tasks if task not in TASKS]:
+        raise DapeError(f"There is no task {unknown[0]!r}; choose from {', '.join(TASKS)}.")
+    if PEER in systems and importlib.util.find_spec(PEER) is None:
+        raise DapeError('The peer is not installed. Run `pip install "transformers>=5"`.')
+    precisions = list(dict.fromkeys(["fp32", resolve_precision("auto", workload.device)]))
+    for task in tasks:
+        chosen = ["fp32"] if task == "attention" else precisions
+        subjects = [Subject(task, system, p) for system in systems for p in chosen]
+        yield from summarise(_interleave(workload, systems, subjects, repeats))
+
+
+def summarise(runs: dict[Subject, list[tuple[float, int]]]) -> list[dict[str, Any]]:
+    """Median time and peak memory from (seconds, bytes) pairs; ratios are to the first subject."""
+    seconds = {subject: statistics.median(s for s, _ in pairs) for subject, pairs in runs.items()}
+    peaks = {subject: max(peak for _, peak in pairs) for subject, pairs in runs.items()}
+    baseline = next(iter(runs))
+    return [
+        subject._asdict()
+        | {
+            "seconds": seconds[subject],
+            "speedup": seconds[baseline] / seconds[subject],
+            "peak_gib": peaks[subject] / 2**30,
+            "memory_ratio": peaks[subject] / peaks[baseline],
+        }
+        for subject in runs
+    ]
+
+
+def _interleave(
+    workload: Workload, systems: Systems, subjects: Iterable[Subject], repeats: int
+) -> dict[Subject, list[tuple[float, int]]]:
+    start = partial(ProcessPoolExecutor, 1, multiprocessing.get_context("spawn"), end_with_parent)
+    with ExitStack() as stack:
+        pools = {s: stack.enter_context(start()) for s in subjects}
+        runs: dict[Subject, list[tuple[float, int]]] = {subject: [] for subject in pools}
+        for subject in track(list(pools) * (1 + repeats), "Timing"):
+            try:
+                run = pools[subject].submit(_run_once, workload, systems[subject.system], subject)
+                runs[subject].append(run.result())
+            except (BrokenProcessPool, torch.OutOfMemoryError) as error:
+                raise DapeError(
+                    f"{' '.join(subject)} died, probably for want of memory. Try a smaller --size."
+                ) from error
+    # The first round compiles kernels and warms caches.
+    return {subject: pairs[1:] for subject, pairs in runs.items()}
+
+
+# The job of this process's subject, built on its first run.
+_jobs: dict[Subject, Job] = {}
+
+
+def _run_once(workload: Workload, system: Callable[[], Any], subject: Subject) -> tuple[float, int]:
+    """In the subject's process: seconds taken, and peak bytes so far (on a GPU, of its memory)."""
+    if subject not in _jobs:
+        torch.manual_seed(0)
+        _jobs[subject] = getattr(system(), subject.task)(workload, subject.precision)
+    job, on_gpu = _jobs[subject], workload.device != "cpu"
+    start = time.perf_counter()
+    job()
+    if on_gpu:
+        torch.cuda.synchronize(workload.device)
+    seconds = time.perf_counter() - start
+    if on_gpu:
+        return seconds, torch.cuda.max_memory_allocated(workload.device)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -1,0 +1,1 @@
+"""From a saved model to detections in images and videos."""

@@ -1,0 +1,120 @@
+"""A model, ready for images."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from detectron2.config import CfgNode
+from detectron2.data import transforms as T
+from detectron2.modeling import build_model
+from detectron2.structures import Boxes, Instances
+from PIL import Image
+
+from ..data.images import ImageSource, load_image
+from ..data.mapper import View
+from ..utils.errors import DapeError
+from ..utils.files import require_new
+from ..weights import save_model
+from .fields import Column, to_patches
+from .pictures import draw_instances
+from .tiling import Window, merge, plan_windows
+
+# A model makes every mask at the size of its output. Past this side, they are enlarged later.
+MAX_MASK_SIDE = 2048
+
+
+class Predictor:
+    """
+    Attributes:
+        classes: names, indexed by `pred_classes`.
+        class_ids: their ids in the user's annotations, or else their numbers from 1.
+    """
+
+    def __init__(self, cfg: CfgNode, model: Any = None) -> None:
+        """
+        Args:
+            cfg: as `load_model_config` gives it.
+            model: that of `cfg`, if it is built already.
+        """
+        self.cfg = cfg
+        self.model = (build_model(cfg) if model is None else model).eval()
+        self.classes: tuple[str, ...] = tuple(self.model.class_names)
+        if not self.classes:
+            raise DapeError("The model has no class names: set MODEL.CLASS_NAMES.")
+        ids = cfg.MODEL.CLASS_IDS or range(1, len(self.classes) + 1)
+        self.class_ids: tuple[int | str, ...] = tuple(ids)
+        if len(self.class_ids) != len(self.classes):
+            raise DapeError(f"MODEL.CLASS_IDS has {len(ids)} ids for {len(self.classes)} classes.")
+
+    def predict(
+        self, image: ImageSource, threshold: float | None = None, tiles: bool = True
+    ) -> Instances:
+        """Detect objects in a file, a PIL image or an RGB array.
+
+        Args:
+            threshold: the lowest score to keep; by default `TEST.SCORE_THRESH`.
+            tiles: whether a very large image is also searched tile by tile.
+
+        Returns:
+            Best first and on the CPU: `pred_boxes` in the upright image's pixels, `scores`,
+            `pred_classes`, `pred_names`, and (n, H, W) `pred_masks` if the model makes masks.
+        """
+        found = self.detect(image, tiles)
+        found = found[found.scores >= self.threshold(threshold)]
+        if found.has("pred_patches"):
+            masks = np.zeros((len(found), *found.image_size), bool)
+            for mask, patch in zip(masks, found.pred_patches):
+                mask[patch.rows, patch.columns] = patch.pixels()
+            found.pred_masks = torch.from_numpy(masks)
+            found.remove("pred_patches")
+        return found
+
+    def detect(self, image: ImageSource, tiles: bool = True) -> Instances:
+        """`predict` for all scores, with compact `pred_patches` in place of `pred_masks`."""
+        pixels = load_image(image)
+        tile_size = self.cfg.TEST.TILE_SIZE or self.cfg.INPUT.MAX_SIZE_TEST
+        height, width = pixels.shape[:2]
+        windows = plan_windows(height, width, tile_size)[: None if tiles else 1]
+        found = merge([self._detect_in(pixels, window) for window in windows], windows)
+        found.pred_names = Column(self.classes[label] for label in found.pred_classes.tolist())
+        return found
+
+    def draw(self, image: ImageSource, instances: Instances | None = None) -> Image.Image:
+        """The image with named boxes and masks: those of `instances`, or else `predict`'s."""
+        pixels = load_image(image)
+        found = self.predict(pixels) if instances is None else instances
+        return draw_instances(pixels, found, self.classes)
+
+    def save(self, path: str | Path) -> None:
+        """Write a model folder where there is nothing yet."""
+        require_new(Path(path), folder=True)
+        save_model(self.model, self.cfg, Path(path))
+
+    def threshold(self, chosen: float | None = None) -> float:
+        """`chosen`, or else the model's own."""
+        if chosen is not None and not 0 <= chosen <= 1:
+            raise DapeError(f"The threshold is {chosen}, but scores lie between 0 and 1.")
+        return self.cfg.TEST.SCORE_THRESH if chosen is None else chosen
+
+    @torch.no_grad()
+    def _detect_in(self, pixels: np.ndarray, window: Window) -> Instances:
+        x0, y0, x1, y1 = window
+        size, options = (y1 - y0, x1 - x0), self.cfg.INPUT
+        view = View(size).resize(options.MIN_SIZE_TEST, options.MAX_SIZE_TEST)
+        shown = T.TransformList(list(view.transforms)).apply_image(pixels[y0:y1, x0:x1])
+        shrink = max(1, max(size) / MAX_MASK_SIDE) if self.cfg.MODEL.MASK_ON else 1
+        height, width = (max(1, round(side / shrink)) for side in size)
+        image = torch.from_numpy(shown.transpose(2, 0, 1).copy())
+        (output,) = self.model([{"image": image, "height": height, "width": width}])
+        raw = output["instances"].to("cpu")
+        boxes = raw.pred_boxes.tensor * torch.tensor([size[1] / width, size[0] / height] * 2)
+        found = Instances(
+            pixels.shape[:2],
+            pred_boxes=Boxes(boxes + torch.tensor([x0, y0] * 2)),
+            scores=raw.scores.float(),
+            pred_classes=raw.pred_classes,
+        )
+        if raw.has("pred_masks"):
+            found.pred_patches = to_patches(raw.pred_masks, window)
+        return found

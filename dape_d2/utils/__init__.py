@@ -1,0 +1,1 @@
+"""Plumbing that the other parts share. It imports none of them."""

@@ -1,0 +1,99 @@
+"""Which classes each image is asked for in training, and under which disturbances."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from detectron2.config import CfgNode
+from torch import Tensor
+
+from dape_d2.modeling.pyramid import pad_maps
+from dape_d2.utils.distributed import rand_by_image
+from dape_d2.utils.structures import Targets
+
+from .encoder import move_boxes
+from .space import Prototypes
+
+JITTERED_QUERIES = 4
+# The largest shifts and log scales of a jittered box.
+JITTER = (0.45, 0.45, 0.9, 0.9)
+# The largest log factor on a class map: classes differ in how clearly they stand out.
+MAX_LOG_GAIN = 0.25
+
+
+@dataclass(frozen=True, kw_only=True)
+class Episodes:
+    """
+    Attributes:
+        max_shots: see `ExemplarBank.draw`.
+        blind_share: the share of pairs that see similarities alone, so that the detector does not
+            come to rely on how base classes look.
+        doubt_level: if positive, whatever reaches it in a class map is not taught as background.
+    """
+
+    ways: int
+    max_shots: int
+    blind_share: float
+    doubt_level: float
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> "Episodes":
+        meta = cfg.META
+        if meta.ON_SHOTS:
+            level = cfg.ADAPT.DOUBT_LEVEL
+            return cls(ways=cfg.ADAPT.WAYS, max_shots=0, blind_share=0, doubt_level=level)
+        share = meta.BLIND_SHARE
+        return cls(ways=meta.WAYS, max_shots=meta.MAX_SHOTS, blind_share=share, doubt_level=0)
+
+    def disturb(self, prototypes: Prototypes) -> Prototypes:
+        noise = rand_by_image((*prototypes.noise.shape, 1), prototypes.noise)
+        return prototypes._replace(
+            probes=prototypes.probes * (MAX_LOG_GAIN * (2 * noise - 1)).exp()
+        )
+
+    def draw_classes(self, targets: Targets, presence: Tensor, allowed: Tensor) -> Tensor:
+        """(B, W) of the `allowed` classes: those in the image, then those that seem to be."""
+        shown = torch.zeros_like(presence).scatter_add_(
+            1, targets.classes, targets.valid.to(presence)
+        )
+        noise = rand_by_image(presence.shape, presence)
+        priority = torch.where(shown > 0, 10 + noise, presence + 0.1 * noise)
+        ways = min(self.ways, int(allowed.sum()))
+        return priority.masked_fill(~allowed, -torch.inf).topk(ways).indices
+
+    def draw_gates(self, classes: Tensor) -> Tensor:
+        return rand_by_image(classes.shape, classes.float()) >= self.blind_share
+
+
+def targets_of_pairs(targets: Targets, classes: Tensor) -> Targets:
+    """Equation 25 for one class at a time: the (P, G) objects of each of the (B, W) classes."""
+    valid = (targets.valid[:, None] & (targets.classes[:, None] == classes[..., None])).flatten(
+        0, 1
+    )
+    slots = max(1, int(valid.sum(1).max()))
+    order = valid.argsort(dim=1, descending=True, stable=True)[:, :slots]
+    boxes = targets.boxes.repeat_interleave(classes.shape[1], 0).take_along_dim(order[..., None], 1)
+    return Targets(torch.zeros_like(order), boxes, valid.gather(1, order))
+
+
+def jittered_objects(pairs: Targets, num_images: int) -> Tensor:
+    """(P, n, 4) boxes near each pair's objects; without any, near some other box of its image."""
+    layout = (num_images, len(pairs.valid) // num_images, JITTERED_QUERIES, 6)
+    noise = rand_by_image(layout, pairs.boxes).flatten(0, 1)
+    slots = (noise[..., :1] * pairs.valid.sum(1)[:, None, None]).long()
+    deltas = (2 * noise[..., 2:] - 1) * noise[..., 1:2] * noise.new_tensor(JITTER)
+    return move_boxes(pairs.boxes.take_along_dim(slots, dim=1), deltas)
+
+
+def mirror_and_pad(maps: Sequence[Tensor], targets: Targets) -> tuple[Tensor, Targets]:
+    """Mirror half of the (h, w, F) maps, and make the boxes relative to their (B, H, W, F) batch.
+
+    Mirroring the tokens is nearly mirroring the image, and needs no pass of the backbone.
+    """
+    mirrored = rand_by_image((len(maps),), targets.boxes) < 0.5
+    maps = [x.flip(1) if mirror else x for x, mirror in zip(maps, mirrored.tolist())]
+    tokens = pad_maps(maps, training=True).permute(0, 2, 3, 1)
+    boxes = targets.boxes.clone()
+    boxes[mirrored, :, 0] = 1 - boxes[mirrored, :, 0]
+    shares = [[x.shape[1] / tokens.shape[2], x.shape[0] / tokens.shape[1]] * 2 for x in maps]
+    return tokens, targets._replace(boxes=boxes * boxes.new_tensor(shares)[:, None])

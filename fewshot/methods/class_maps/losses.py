@@ -1,0 +1,102 @@
+"""One-to-many losses for pairs of an image and a class. Each is a sum over the objects."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from dape_d2.losses.overlap import iou_and_giou
+from dape_d2.utils.structures import Predictions, Targets
+
+from .windows import gaussian, inside
+
+# What a token weighs in the first stage's score loss, beside its share of an object.
+TOKEN_WEIGHT = 1 / 30
+# A query learns the box that it starts from at least this IoU with.
+MIN_START_IOU = 0.2
+# Its score rises from 0 to 1 between these IoUs.
+SCORE_RAMP = (0.3, 0.8)
+NEAR_LABEL_IOU = 0.15
+
+
+class Doubt(NamedTuple):
+    """Where an object may lack its label: away from all labels, and like the class.
+
+    Attributes:
+        maps: (P, S) class maps, less the level from which they count as like the class.
+        labelled: (P, G) the labelled objects of every class in each pair's image.
+    """
+
+    maps: Tensor
+    labelled: Targets
+
+    def trusted_tokens(self, grid: tuple[int, int]) -> Tensor:
+        covered = inside(self.labelled.boxes, grid) & self.labelled.valid[..., None]
+        return (self.maps < 0) | covered.any(1)
+
+    def trusted_boxes(self, boxes: Tensor, grid: tuple[int, int]) -> Tensor:
+        unlike = (gaussian(boxes, grid, 0.25) @ self.maps[..., None])[..., 0] < 0
+        return unlike | (_overlaps(boxes, self.labelled).amax(1) > NEAR_LABEL_IOU)
+
+
+def _overlaps(boxes: Tensor, targets: Targets) -> Tensor:
+    """(P, G, N) IoUs; zero for empty slots."""
+    return iou_and_giou(boxes[:, None], targets.boxes[:, :, None])[0] * targets.valid[..., None]
+
+
+def _quality_focal(logits: Tensor, wanted: Tensor) -> Tensor:
+    """Li et al.'s focal loss for soft labels."""
+    entropy = F.binary_cross_entropy_with_logits(logits, wanted, reduction="none")
+    return entropy * (logits.sigmoid() - wanted) ** 2
+
+
+def _boxes_of(targets: Targets, slots: Tensor) -> Tensor:
+    return targets.boxes.take_along_dim(slots[..., None], dim=1)
+
+
+def vote_losses(
+    dense: Predictions, targets: Targets, grid: tuple[int, int], doubt: Doubt | None
+) -> dict[str, Tensor]:
+    """Each token in a box learns that box, and the more so the nearer it is to the middle."""
+    shares = gaussian(targets.boxes, grid, 0.2) * inside(targets.boxes, grid)
+    shares = shares * targets.valid[..., None] / shares.sum(-1, keepdim=True).clamp(min=1e-6)
+    share, slots = shares.max(1)
+    iou, giou = iou_and_giou(dense.boxes, _boxes_of(targets, slots))
+    centrality = share / shares.amax(-1).clamp(min=1e-6).gather(1, slots)
+    scoring = _quality_focal(dense.logits[..., 0], iou.detach() * centrality.sqrt())
+    weights = (share + TOKEN_WEIGHT) * (doubt.trusted_tokens(grid) if doubt else 1)
+    return {
+        "loss_class_first": 2 * (weights * scoring).sum(),
+        "loss_giou_first": 2 * (share * (1 - giou)).sum(),
+    }
+
+
+def query_losses(
+    layers: Predictions,
+    starts: Tensor,
+    targets: Targets,
+    grid: tuple[int, int],
+    doubt: Doubt | None,
+) -> dict[str, Tensor]:
+    """Over the decoder's layers, the first of which began at the (P, N, 4) `starts`."""
+    terms, (low, high) = [], SCORE_RAMP
+    for logits, boxes in zip(layers.logits, layers.boxes):
+        before = _overlaps(starts, targets)
+        iou, slots = before.max(1)
+        joined = (before == iou[:, None]) * before * (before > MIN_START_IOU)
+        # An object's queries share one unit of weight, however many they are.
+        weights = (joined / joined.sum(-1, keepdim=True).clamp(min=1)).sum(1)
+        wanted, starts = _boxes_of(targets, slots), boxes.detach()
+        sides = wanted[..., 2:].clamp(min=1e-3)
+        distance = ((boxes[..., :2] - wanted[..., :2]) / sides).abs()
+        distance = distance + (boxes[..., 2:] / sides).log().abs() / 2
+        quality = ((_overlaps(starts, targets).amax(1) - low) / (high - low)).clamp(0, 1)
+        trusted = doubt.trusted_boxes(starts, grid) if doubt else 1
+        layer = (
+            (trusted * _quality_focal(logits[..., 0], quality)).sum(),
+            0.5 * (weights * distance.sum(-1)).sum(),
+            2 * (weights * (1 - iou_and_giou(boxes, wanted)[1])).sum(),
+        )
+        terms.append(torch.stack(layer))
+    return dict(zip(("loss_class", "loss_l1", "loss_giou"), torch.stack(terms).sum(0)))

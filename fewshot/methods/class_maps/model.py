@@ -1,0 +1,260 @@
+"""The meta-architecture."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from detectron2.config import CfgNode, configurable
+from detectron2.modeling import META_ARCH_REGISTRY
+from detectron2.structures import Boxes, Instances
+from torch import Tensor, nn
+
+from dape_d2.config.checks import require_multiple
+from dape_d2.data.dataset import Dataset, Record
+from dape_d2.data.loader import annotated
+from dape_d2.data.mapper import Mapper
+from dape_d2.losses import count_objects
+from dape_d2.losses.overlap import iou_and_giou
+from dape_d2.modeling.dape import layer_shape, position_encoder
+from dape_d2.modeling.decoder import Decoder
+from dape_d2.modeling.denoising import PUBLIC
+from dape_d2.modeling.detector import Batch, Detector, count_classes, output_size
+from dape_d2.modeling.layers import MLP
+from dape_d2.modeling.pyramid import Pyramid
+from dape_d2.utils.errors import DapeError
+from dape_d2.utils.precision import autocast
+from dape_d2.utils.progress import track
+from dape_d2.utils.structures import Predictions, Targets, cxcywh_to_xyxy
+
+from .bank import ExemplarBank, bank_records, image_key, pool_supports, source_keys
+from .encoder import MapEncoder, Proposer, clip_boxes, move_boxes, survivors
+from .episodes import Episodes, jittered_objects, mirror_and_pad, targets_of_pairs
+from .evidence import CROP_CHANNELS, Evidence
+from .losses import Doubt, query_losses, vote_losses
+from .space import FeatureSpace, Prototypes
+
+# The feature space's statistics come from at most this many images.
+MAX_SPACE_IMAGES = 4000
+# A detection's box is the mean of those that overlap it this much.
+VOTING_IOU = 0.6
+
+
+class Decoded(NamedTuple):
+    """Every token's vote, the (P, N, 4) boxes that the queries began at, and the layers."""
+
+    dense: Predictions
+    starts: Tensor
+    layers: Predictions
+
+
+@META_ARCH_REGISTRY.register()
+class MetaDAPEOnMaps(Detector):
+    """Meta-DAPE whose supports meet the image before the encoder, as maps of similarity.
+
+    DAPE's decoder then finds one class at a time, with all classes of an image in one batch. In
+    place of equation 24, each query reads crops of those maps around its box.
+
+    Attributes:
+        learning: (K,) the classes that training asks for.
+    """
+
+    config_sections = ("META",)
+    learns_without_steps = True
+    unread_keys = (
+        *(f"MODEL.DAPE.{key}" for key in ("SQS", "ONE_TO_MANY", "NMS_THRESH", "POOLED_CLASSIFIER")),
+        *(f"MODEL.DAPE.{key}" for key in ("DENOISING_QUERIES", "ENCODER_LAYERS", "ANCHOR_SIZE")),
+    )
+    learning: Tensor
+
+    @configurable
+    def __init__(
+        self,
+        *,
+        space: FeatureSpace,
+        bank: ExemplarBank,
+        encoder: MapEncoder,
+        proposer: Proposer,
+        decoder: Decoder,
+        crop_readers: nn.ModuleList,
+        episodes: Episodes,
+        num_queries: int,
+        test_ways: int,
+        max_detections: int,
+        nms_thresh: float,
+        **common: Any,
+    ) -> None:
+        super().__init__(**common)
+        self.space = space
+        self.bank = bank
+        self.encoder = encoder.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.proposer = proposer
+        self.decoder = decoder
+        self.crop_readers = crop_readers
+        self.episodes = episodes
+        self.num_queries = num_queries
+        self.test_ways = test_ways
+        self.max_detections = max_detections
+        self.nms_thresh = nms_thresh
+        self.register_buffer("learning", torch.ones(len(bank.supports), dtype=torch.bool))
+
+    @classmethod
+    def check_config(cls, cfg: CfgNode) -> None:
+        super().check_config(cfg)
+        require_multiple(cfg, "MODEL.DAPE.HIDDEN_DIM", 2, cfg.MODEL.DAPE.NUM_HEADS)
+        if cfg.MODEL.BACKBONE.NAME != "FrozenViT" or cfg.MODEL.DAPE.NUM_LEVELS != 2:
+            raise DapeError(
+                f"{cls.__name__} needs the backbone FrozenViT and MODEL.DAPE.NUM_LEVELS 2."
+            )
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        options, meta, common = cfg.MODEL.DAPE, cfg.META, super().from_config(cfg)
+        (tokens,) = common["backbone"].output_shape().values()
+        dim, num_classes, layers = options.HIDDEN_DIM, count_classes(cfg), options.DECODER_LAYERS
+        return common | {
+            "space": FeatureSpace(tokens.channels, meta.WORDS, meta.WORD_WEIGHT),
+            "bank": ExemplarBank(num_classes, tokens.channels),
+            "encoder": MapEncoder(
+                num_classes=num_classes, token_dim=tokens.channels, stem_dim=meta.STEM_DIM, dim=dim
+            ),
+            "proposer": Proposer(dim),
+            "decoder": Decoder(layer_shape(options), layers, 1, position_encoder(options), _refine),
+            "crop_readers": nn.ModuleList(MLP(CROP_CHANNELS, 2 * dim, dim) for _ in range(layers)),
+            "episodes": Episodes.from_config(cfg),
+            "num_queries": options.NUM_QUERIES,
+            "test_ways": meta.TEST_WAYS,
+            "max_detections": cfg.TEST.DETECTIONS_PER_IMAGE,
+            "nms_thresh": cfg.TEST.NMS_THRESH,
+        }
+
+    def class_tensors(self) -> dict[str, int]:
+        return dict.fromkeys(("bank.supports", "bank.sources", "encoder.filters", "learning"), 0)
+
+    def evidence(self, tokens: Tensor, prototypes: Prototypes) -> Evidence:
+        """For (B, h, w, F) unit tokens."""
+        images, height, width = tokens.shape[:3]
+        prototypes = Prototypes(*(x.expand(images, *x.shape[1:]) for x in prototypes))
+        tokens = tokens.flatten(1, 2)
+        return Evidence(tokens, (height, width), prototypes, self.space.whitener)
+
+    def decode(
+        self,
+        evidence: Evidence,
+        classes: Tensor,
+        gates: Tensor | None = None,
+        extra: Tensor | None = None,
+    ) -> Decoded:
+        """Detect the (B, W) classes, with further queries at any (P, n, 4) `extra` boxes."""
+        (height, width), encoder = evidence.grid, self.encoder
+        read = encoder.read_tokens(evidence.tokens, classes, gates)
+        levels = encoder(evidence.channels(classes), read, evidence.grid)
+        pyramid = Pyramid.unpadded([(x.shape[2], x.shape[3]) for x in levels], self.pixel_mean)
+        flat = [x.permute(0, 2, 3, 1).flatten(1, 2) for x in levels]
+        dense = self.proposer(flat[0], pyramid.centres[0, : height * width], pyramid.pixel_sizes[0])
+
+        seeds, groups = self.proposer.select(dense, evidence.grid, self.num_queries), None
+        starts = dense.gather(seeds).boxes.detach()
+        if extra is not None:
+            index = torch.arange(seeds.shape[1] + extra.shape[1], device=self.device)
+            groups = torch.where(index < seeds.shape[1], PUBLIC, index)
+            column, row = (
+                (extra[..., i] * n).long().clamp(0, n - 1) for i, n in enumerate((width, height))
+            )
+            seeds, starts = (
+                torch.cat([seeds, row * width + column], 1),
+                torch.cat([starts, extra], 1),
+            )
+        starts, queries = clip_boxes(starts), self.proposer.norm(dense.gather(seeds).features)
+
+        def context(layer: int, x: Tensor, boxes: Tensor) -> Tensor:
+            return x + self.crop_readers[layer](evidence.crops(classes, clip_boxes(boxes)))
+
+        layers = self.decoder(queries, starts, torch.cat(flat, 1), pyramid, groups, context)
+        return Decoded(dense, starts, layers)
+
+    def losses(self, inputs: Batch) -> dict[str, Tensor]:
+        episodes, targets = self.episodes, self.targets(inputs)
+        with autocast(self.precision, self.device):
+            maps = [self._unit_tokens(image) for image in inputs]
+        tokens, targets = mirror_and_pad(maps, targets)
+        supports = self.bank.draw([source_keys(image) for image in inputs], episodes.max_shots)
+        prototypes = episodes.disturb(self.space.prototypes(*supports))
+        with autocast(self.precision, self.device):
+            evidence = self.evidence(tokens, prototypes)
+            classes = episodes.draw_classes(targets, evidence.presence(), self.learning)
+            asked, gates = targets_of_pairs(targets, classes), episodes.draw_gates(classes)
+            decoded = self.decode(evidence, classes, gates, jittered_objects(asked, len(inputs)))
+        doubt = None
+        if episodes.doubt_level:
+            labelled = Targets(*(x.repeat_interleave(classes.shape[1], 0) for x in targets))
+            doubt = Doubt(
+                evidence.asked_maps(classes).flatten(0, 1) - episodes.doubt_level, labelled
+            )
+        losses = vote_losses(decoded.dense, asked, evidence.grid, doubt)
+        losses |= query_losses(decoded.layers, decoded.starts, asked, evidence.grid, doubt)
+        count = count_objects(inputs)
+        return {name: loss / count for name, loss in losses.items()}
+
+    def detect(self, inputs: Batch) -> list[Instances]:
+        features = [self.backbone.features_of(image).to(self.device) for image in inputs]
+        if len({x.shape for x in features}) > 1:  # padding would change an image's result
+            return [self.detect([x | {"features": f}])[0] for x, f in zip(inputs, features)]
+        results = []
+        for image, boxes, scores, classes in zip(inputs, *self.find(features)):
+            (height, width), count = output_size(image), int((scores > 0).sum())
+            pixels = boxes[:count] * boxes.new_tensor([width, height] * 2)
+            fields = {"scores": scores[:count], "pred_classes": classes[:count]}
+            results.append(Instances((height, width), pred_boxes=Boxes(pixels), **fields))
+        return results
+
+    def find(self, features: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        """From B equally large (h, w, F) backbone maps to each image's best D detections.
+
+        Returns:
+            (B, D, 4) normalised xyxy boxes, and (B, D) scores and classes. Duplicates score zero.
+        """
+        prototypes = self.space.prototypes(*self.bank.means())
+        with autocast(self.precision, self.device):
+            # Image by image, which stays in the processor's cache.
+            evidence = self.evidence(torch.stack([*map(self.space, features)]), prototypes)
+            presence = evidence.presence().masked_fill(~self.bank.filled, -torch.inf)
+            classes = presence.topk(min(self.test_ways, presence.shape[1])).indices
+            last = self.decode(evidence, classes).layers.layer(-1)
+        scores, order = last.logits[..., 0].sigmoid().topk(last.logits.shape[1])
+        boxes = clip_boxes(last.boxes.gather(1, order[..., None].expand(-1, -1, 4)))
+        overlaps = iou_and_giou(boxes[:, :, None], boxes[:, None])[0]
+        votes = (overlaps > VOTING_IOU) * scores[:, None].clamp(min=1e-4) ** 2
+        boxes = cxcywh_to_xyxy(votes @ boxes / votes.sum(-1, keepdim=True)).clamp(0, 1)
+        known = self.bank.filled[classes].flatten()[:, None]
+        scores = (scores * survivors(overlaps, self.nms_thresh) * known).reshape(len(features), -1)
+        scores, best = scores.topk(torch.sym_min(self.max_detections, scores.shape[1]))
+        boxes = boxes.reshape(len(features), -1, 4).gather(1, best[..., None].expand(-1, -1, 4))
+        return boxes, scores, classes.gather(1, best // order.shape[1])
+
+    def before_training(self, cfg: CfgNode, dataset: Dataset) -> None:
+        """Take the supports of the classes to learn, and in base training the feature space."""
+        mapper = Mapper.from_config(cfg, is_train=True).unaugmented()
+        if not self.space.words.any():
+            records = annotated(dataset.records)
+            records = records[:: 1 + (len(records) - 1) // MAX_SPACE_IMAGES]
+            self.space.fit(lambda: self._all_features(mapper, records))
+        if not cfg.ADAPT.KEEP_KNOWN:
+            self.bank.clear()
+        new = ~self.bank.filled
+        for record in track(bank_records(dataset, new.nonzero()[:, 0].tolist()), "Supports"):
+            image = mapper(record)
+            classes, boxes, valid = self.targets([image])
+            supports = pool_supports(self._unit_tokens(image), boxes[valid])
+            self.bank.add(supports, classes[valid], image_key(record.get("image_id")))
+        self.learning.copy_(new & self.bank.filled)
+
+    def _all_features(self, mapper: Mapper, records: Sequence[Record]) -> Iterator[Tensor]:
+        for record in track(records, "Feature statistics"):
+            yield self.backbone.features_of(mapper(record)).flatten(0, 1)
+
+    def _unit_tokens(self, image: Record) -> Tensor:
+        return self.space(self.backbone.features_of(image))
+
+
+def _refine(boxes: Tensor, deltas: Tensor) -> Tensor:
+    return move_boxes(clip_boxes(boxes), deltas / 2)
