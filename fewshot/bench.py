@@ -5,14 +5,15 @@ from functools import partial
 from dape_d2.analysis.bench.dape import Model
 from dape_d2.analysis.bench.measure import SYSTEMS
 
-from .config import method_config, method_files
-from .methods.lora import LoraTrainer
+from .config import method_config
+from .methods import load_method
+from .methods.loading import method_files
 from .methods.method import adapted_architecture
 
 
 def _model(method: str) -> Model:
     cfg = adapted_architecture(method_config(method, "paper"))
-    return Model(cfg, LoraTrainer) if method == "lora" else Model(cfg)
+    return Model(cfg, getattr(load_method(method), "trainer", Model.trainer))
 
 
 # finetune's model is the system "dape".

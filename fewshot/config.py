@@ -1,19 +1,28 @@
-"""Config keys for adaptation and for the methods' models, and the config of a method."""
+"""The config keys that all methods share, and the configs of methods and of saved models."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from detectron2.config import CfgNode
+from detectron2.modeling import META_ARCH_REGISTRY
 
 import dape_d2
-from dape_d2.config import dape_defaults, packaged_configs
+from dape_d2.config import checks, dape_defaults
 from dape_d2.utils.errors import DapeError
 
-from .methods import class_maps, coco_rcnn, meta_dape, sparse_rcnn, tfa  # noqa: F401
-from .validation import check_fewshot_config, check_fewshot_values
+from .methods import Method, builtin_methods, load_method, method_module, method_name
+from .methods.loading import method_files
+from .methods.method import adapted_architecture
 
 
 def add_fewshot_config(cfg: CfgNode) -> None:
+    """Register the methods' architectures, and add their keys and the shared ones."""
+    _add_adaptation_config(cfg)
+    for name in builtin_methods():
+        load_method(name).add_config(cfg)
+
+
+def _add_adaptation_config(cfg: CfgNode) -> None:
     """`SOLVER` and `INPUT` describe base training; `ADAPT` holds what differs on the shots."""
     adapt = cfg.ADAPT = CfgNode()
     # Training on the shots lasts for the longest of these three, up to MAX_ITER if that is set.
@@ -31,116 +40,75 @@ def add_fewshot_config(cfg: CfgNode) -> None:
     adapt.RECORD_PER_BOX = False
     # The adapted model's architecture, if it is not the base model's.
     adapt.META_ARCHITECTURE = ""
-    # The next five are for Meta-DAPE on class maps.
-    # The base model's classes keep their supports, and are not trained.
-    adapt.KEEP_KNOWN = False
-    # Classes that each image is asked for.
-    adapt.WAYS = 2
-    # What reaches this level in a class map may be an unlabelled object; 0 trusts the labels.
-    adapt.DOUBT_LEVEL = 0.15
-    # How much of mosaics to add to the shots' images.
-    adapt.MOSAIC_MEGAPIXELS = 0.0
-    # The share of their pieces that may be turned on their side or head.
-    adapt.MOSAIC_TURNS = 0.0
-    # For Sparse R-CNN and CoCo-RCNN.
-    adapt.DEEP_SUPERVISION = True
-
-    lora = cfg.LORA = CfgNode()
-    lora.RANK = 16
-    lora.ALPHA = 32.0
-    # Linear layers whose name holds one of these get an adapter.
-    lora.TARGETS = ["value_proj", "output_proj", "self_attention.", "ffn."]
-
-    meta = cfg.META = CfgNode()
-    # Classes in an episode, and in one pass of the decoder at test time.
-    meta.WAYS = 5
-    # In training, a support is the mean of 1 to this many objects.
-    meta.MAX_SHOTS = 1
-    # Set by the method while it trains on shots.
-    meta.ON_SHOTS = False
-    # The rest is for Meta-DAPE on class maps, which is asked for an image's likeliest classes.
-    meta.TEST_WAYS = 4
-    meta.STEM_DIM = 32
-    # Clusters of the training images' tokens, and how far they draw a single support to them.
-    meta.WORDS = 2048
-    meta.WORD_WEIGHT = 2.0
-    # In base training, the share of classes that must be found from their similarities alone.
-    meta.BLIND_SHARE = 0.3
-
-    sparse = cfg.SPARSE_RCNN = CfgNode()
-    sparse.NUM_PROPOSALS = 300
-    sparse.NUM_HEADS = 6
-    sparse.HIDDEN_DIM = 256
-    sparse.DYNAMIC_DIM = 64
-    sparse.FFN_DIM = 2048
-    sparse.ATTENTION_HEADS = 8
-    # Cells along each side of a pooled box.
-    sparse.RESOLUTION = 7
-    sparse.DEEP_SUPERVISION = True
-
-    coco = cfg.COCO_RCNN = CfgNode()
-    # supct, or a row of the paper's Table 3: hard-deepest, hard-lowest, distillation, contrastive,
-    # iou-supct or input-supct. With none, only the class encodings are left.
-    coco.REGULARISER = "supct"
-    coco.WEIGHT = 1.0
-    coco.TEMPERATURE = 0.2
-    coco.PROJECTION_DIM = 128
-    coco.SHARED_PROJECTOR = False
-    # Take positives from the second head on.
-    coco.LATER_HEADS = True
-    # Equation 3, for large-scale training.
-    coco.FALLING_COST = False
-    # Background encodings an image.
-    coco.NEGATIVES = 10
-    coco.CLASS_ENCODINGS = True
-    # The frozen network behind the class encodings: a timm name, and a local file of its weights.
-    coco.ENCODER = "resnet101.tv_in1k"
-    coco.ENCODER_PRETRAINED = True
-    coco.ENCODER_FILE = ""
-    # Decides which proposal gets which class's encoding at test time.
-    coco.ASSIGNMENT_SEED = 0
-
-    cfg.TFA = CfgNode()
-    # Steps of the novel-only model that the novel rows start from; with 0 they start at random.
-    cfg.TFA.NOVEL_FIRST_ITER = 0
-    cfg.TFA.NOVEL_FIRST_LR = 0.01
 
 
-def fewshot_defaults() -> CfgNode:
+def _check_adaptation(cfg: CfgNode) -> None:
+    checks.require_not_negative(cfg, "ADAPT")
+    checks.require_positive(cfg, "ADAPT.IMS_PER_BATCH", "ADAPT.BASE_LR")
+    checks.require_lists(cfg, {"ADAPT.LR_FACTORS": checks.FACTORS})
+    checks.require_choice(cfg, "ADAPT.RANDOM_FLIP", checks.CHOICES["INPUT.RANDOM_FLIP"])
+    checks.require_choice(cfg, "ADAPT.META_ARCHITECTURE", ["", *checks.detectors()])
+    adapted = adapted_architecture(cfg)
+    architecture = META_ARCH_REGISTRY.get(adapted.MODEL.META_ARCHITECTURE)
+    architecture.check_config(adapted)
+    if not architecture.learns_without_steps:
+        checks.require_positive(cfg, "ADAPT.MIN_ITER")
+
+
+def method_defaults(method: Method) -> CfgNode:
+    """The shared keys and this method's, without any other's."""
+    cfg = dape_defaults()
+    _add_adaptation_config(cfg)
+    method.add_config(cfg)
+    return cfg
+
+
+def fewshot_defaults(method: str | Path | None = None) -> CfgNode:
+    """The keys of all our methods, and those of one more."""
     cfg = dape_defaults()
     add_fewshot_config(cfg)
+    if method:
+        load_method(method).add_config(cfg)
     return cfg
 
 
-def load_config(name: str | Path, overrides: Sequence[str] = ()) -> CfgNode:
-    """`dape_d2.load_config` with this package's keys."""
-    cfg = dape_d2.load_config(name, overrides, fewshot_defaults())
-    check_fewshot_values(cfg)
-    check_fewshot_config(cfg)
+def load_config(
+    name: str | Path, overrides: Sequence[str] = (), method: str | Path | None = None
+) -> CfgNode:
+    """`dape_d2.load_config` with this package's keys, checked for a method if one is named."""
+    cfg = dape_d2.load_config(name, overrides, fewshot_defaults(method))
+    _check_adaptation(cfg)
+    if method:
+        load_method(method).check_config(cfg)
     return cfg
 
 
-def load_model_config(folder: str | Path, overrides: Sequence[str] = ()) -> CfgNode:
-    """The config under which `build_model` and `DefaultPredictor` give a saved model."""
-    cfg = dape_d2.load_model_config(folder, overrides, fewshot_defaults())
-    check_fewshot_config(cfg)
-    return cfg
+def load_model_config(
+    folder: str | Path, overrides: Sequence[str] = (), method: str | Path | None = None
+) -> CfgNode:
+    """The config under which `build_model` and `DefaultPredictor` give a saved model.
 
-
-def method_files() -> dict[tuple[str, ...], Path]:
-    """The packaged `fewshot/<method>_<preset>.yaml` files, by method and preset."""
-    files = sorted((packaged_configs() / "fewshot").glob("*.yaml"))
-    return {tuple(file.stem.rsplit("_", 1)): file for file in files}
+    Args:
+        method: the path or import name of the module that defines its architecture, if that is
+            not one of ours. Nothing in the folder is ever imported.
+    """
+    return dape_d2.load_model_config(folder, overrides, fewshot_defaults(method))
 
 
 def method_config(
-    method: str, preset: str, overrides: Sequence[str] = (), family: str = ""
+    method: str | Path, preset: str, overrides: Sequence[str] = (), family: str = ""
 ) -> CfgNode:
     """Read a method's config, or its version for a benchmark family."""
-    choices = method_files()
-    if (method, preset) not in choices:
-        known = ", ".join("/".join(choice) for choice in choices)
-        raise DapeError(f"There is no method/preset {method}/{preset}; choose from {known}.")
-    file = choices[method, preset]
+    name, module, choices = method_name(method), method_module(method), method_files()
+    if name not in builtin_methods():
+        # Its own files, beside its module, come before those of the method that it builds on.
+        choices = {(name, p): f for (m, p), f in choices.items() if m == module.METHOD.presets}
+        folder = Path(str(module.__file__)).parent
+        for stem in dict.fromkeys([name, name.replace("-", "_")]):
+            choices |= {(name, f.stem[len(stem) + 1 :]): f for f in folder.glob(f"{stem}_*.yaml")}
+    if (name, preset) not in choices:
+        known = ", ".join(p for m, p in choices if m == name)
+        raise DapeError(f"{name} has no preset {preset!r}; choose from {known}.")
+    file = choices[name, preset]
     special = file.parent / family / file.name
-    return load_config(special if special.is_file() else file, overrides)
+    return load_config(special if special.is_file() else file, overrides, method)

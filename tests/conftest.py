@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,6 +8,8 @@ from hypothesis import settings
 # Triton reads this when it is first imported, which the project's imports may cause.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+# fp32 is to mean fp32 in comparisons, on a GPU too.
+torch.backends.cudnn.allow_tf32 = False
 
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -27,6 +30,20 @@ def shapes(tmp_path_factory):
     from fewshot.protocol import demo
 
     return demo.generate(tmp_path_factory.mktemp("shapes"), count=40, seed=5)
+
+
+@pytest.fixture
+def sweep(shapes, tmp_path):
+    from builders import BRIEF, benchmark_of
+
+    from dape_d2.data.dataset import Dataset
+    from fewshot.pipeline.sweep import Sweep
+    from fewshot.protocol.demo import NOVEL
+
+    train, test = (Dataset(shapes.classes, r) for r in (shapes.records[2:], shapes.records[:2]))
+    benchmark = benchmark_of(train, test, NOVEL, Path(shapes.records[0]["file_name"]).parent)
+    options = {"splits": [1], "shots": [2], "seeds": [0, 1], "methods": ["finetune"]}
+    return Sweep(benchmark=benchmark, preset="tiny", out=tmp_path / "a", overrides=BRIEF, **options)
 
 
 @pytest.fixture

@@ -3,18 +3,20 @@ from builders import check_trains_and_predicts, image_input
 from detectron2.modeling import build_model
 
 from dape_d2.config import packaged_configs
-from fewshot.config import load_config, method_config, method_files
+from fewshot.config import load_config, method_config
 from fewshot.methods import load_method
+from fewshot.methods.loading import method_files
 from fewshot.methods.lora import add_adapters
 from fewshot.methods.method import adapted_architecture
 
+pytestmark = pytest.mark.device
 CONFIGS = sorted(str(p.relative_to(packaged_configs())) for p in packaged_configs().rglob("*.yaml"))
 TINY = [f"fewshot/{method}_tiny.yaml" for method, preset in method_files() if preset == "tiny"]
 
 
 def shrunk(name):
     """Random, shallow backbones and fewer proposals; every other setting as shipped."""
-    cfg = load_config(name, ["MODEL.TIMM.PRETRAINED", "False", "MODEL.DEVICE", "cpu"])
+    cfg = load_config(name, ["MODEL.TIMM.PRETRAINED", "False"])
     network = cfg.MODEL.TIMM
     if "swin" in network.NAME:
         network.KWARGS.update(embed_dim=24, depths=[2, 2, 2, 2])
@@ -42,7 +44,7 @@ def test_every_config_trains_and_predicts(name):
     "name",
     [
         "mask_lite.yaml",
-        "adapt/foreign.yaml",
+        "adapt/cross-domain.yaml",
         *(name for name in TINY if "lora" not in name),
     ],
 )
@@ -57,7 +59,7 @@ def test_empty_and_crowded_images(name, precision, counts):
 @pytest.mark.parametrize(("method", "preset"), method_files())
 def test_each_preset_has_its_backbone_and_its_method(method, preset):
     frozen = method_config(method, preset).MODEL.BACKBONE.NAME == "FrozenViT"
-    assert frozen == (preset in ("lite", "large"))
+    assert frozen == (preset in ("lite", "large") or method == "class-maps")
     assert callable(load_method(method).adapt)
 
 

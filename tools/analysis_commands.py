@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import BadParameter, Option
 
-from .arguments import AsJson, BenchmarkName, ModelFolder, check_picture, parse_size
+from .arguments import AsJson, BenchmarkName, ModelFolder, OwnMethod, check_picture, parse_size
 from .console import command
 
 Picture = Annotated[Path, Option(help="A new .png, .svg or .pdf file.", callback=check_picture)]
@@ -68,6 +68,7 @@ def queries(
     benchmark: BenchmarkName,
     out: Picture,
     images: Annotated[int, Option(min=1, help="How many test images to use.")] = 500,
+    method: OwnMethod = None,
 ) -> None:
     """Where a DAPE model samples its queries, with and without SQS, against object centres."""
     with command():
@@ -77,7 +78,7 @@ def queries(
         from fewshot import load_model_config
         from fewshot.protocol.registry import load_benchmark
 
-        cfg = load_model_config(model)
+        cfg = load_model_config(model, method=method)
         records = load_benchmark(benchmark).test.select(cfg.MODEL.CLASS_NAMES).records[:images]
         for name, distance in plot_queries(cfg, build_model(cfg), records, out).items():
             print(
@@ -89,6 +90,7 @@ def heads(
     model: ModelFolder,
     benchmark: BenchmarkName,
     as_json: Annotated[bool, Option("--json", help="Print JSON, with each class.")] = False,
+    method: OwnMethod = None,
 ) -> None:
     """Score each head of a Sparse R-CNN or CoCo-RCNN, and count the predictions it degrades."""
     with command():
@@ -98,7 +100,7 @@ def heads(
         from fewshot.protocol.registry import load_benchmark
         from fewshot.report.heads import report_heads
 
-        cfg, loaded = load_model_config(model), load_benchmark(benchmark)
+        cfg, loaded = load_model_config(model, method=method), load_benchmark(benchmark)
         rows = report_heads(cfg, build_model(cfg), loaded.test, loaded.metric)
         names = [name for name in rows[0] if name != "per_class"]
         print(json.dumps(rows, indent=1) if as_json else _table(rows, names))

@@ -11,6 +11,10 @@ BenchmarkName = Annotated[
     str, Argument(help="voc, voc07, voc07-dev, coco14, coco17, demo, or a YAML file.")
 ]
 ModelFolder = Annotated[Path, Argument(help="A saved model folder.")]
+OwnMethod = Annotated[
+    str | None,
+    Option("--method", help="The path or import name of the module that defines the architecture."),
+]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 

@@ -68,6 +68,6 @@ def command(models: bool = True) -> Iterator[None]:
 
 def _import_models() -> None:
     if "fewshot.config" not in sys.modules:
-        importlib.import_module("fewshot.config")
+        importlib.import_module("fewshot.config").fewshot_defaults()
         gc.freeze()
         atexit.register(gc.unfreeze)  # or Triton reports what is left as a leak

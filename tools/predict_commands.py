@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, BadParameter, Option
 
-from .arguments import AsJson, ModelFolder
+from .arguments import AsJson, ModelFolder, OwnMethod
 from .console import command
 from .data_commands import Data, Images
 
@@ -23,6 +23,7 @@ def predict(
     ] = None,
     tiles: Tiles = True,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace earlier results.")] = False,
+    method: OwnMethod = None,
 ) -> None:
     """Detect objects in images and videos."""
     with command():
@@ -33,7 +34,7 @@ def predict(
         from fewshot import load_model_config
 
         plan = plan_outputs(inputs, out, overwrite)
-        predictor = Predictor(load_model_config(model))
+        predictor = Predictor(load_model_config(model, method=method))
         entries, failed = Annotator(predictor, predictor.threshold(threshold), tiles).run(plan, out)
         count = sum(len(entry["detections"]) for entry in entries)
         print(f"{count} detections in {len(entries)} images: {out / PREDICTIONS_FILE}")
@@ -51,6 +52,7 @@ def evaluate(
     part: Annotated[str, Option(help="Of data with several. Without a test part, val.")] = "test",
     metric: Literal["coco", "voc07"] = "coco",
     tiles: Tiles = True,
+    method: OwnMethod = None,
     as_json: AsJson = False,
 ) -> None:
     """Score a model, or saved predictions, against annotations."""
@@ -72,7 +74,7 @@ def evaluate(
             from dape_d2.predict.predictor import Predictor
             from fewshot import load_model_config
 
-            predictor = Predictor(load_model_config(str(model)))
+            predictor = Predictor(load_model_config(str(model), method=method))
             check_classes(dataset, predictor.classes)
             rows = predict_dataset(predictor, dataset, tiles)
         result = score(dataset, rows, METRICS[metric])

@@ -41,8 +41,9 @@ def fsod(
     method: Annotated[
         str | None,
         Option(
-            help="One or more of meta-dape,finetune,lora,sparse-rcnn,coco-rcnn,tfa. "
-            "By default meta-dape, and finetune for demo."
+            help="One or more of class-maps,meta-dape,finetune,lora,sparse-rcnn,coco-rcnn,tfa, or "
+            "the path or import name of your own module. By default class-maps, and "
+            "finetune for demo."
         ),
     ] = None,
     preset: Annotated[
@@ -57,6 +58,9 @@ def fsod(
     retrain: Annotated[
         bool, Option("--retrain", help="Train the base model even if one comes with the package.")
     ] = False,
+    base: Annotated[
+        Path | None, Option(help="A model to keep as the base model, whatever code trained it.")
+    ] = None,
     out: Annotated[Path | None, Option(help="By default, output/BENCHMARK.")] = None,
     num_gpus: Annotated[
         int,
@@ -78,6 +82,8 @@ def fsod(
     options = parse_options(sbatch or [])
     if (slurm and num_gpus > 1) or (options and not slurm):
         raise BadParameter("--sbatch goes with --slurm, and --num-gpus without it.")
+    if base and retrain:
+        raise BadParameter("Give either --base or --retrain.")
     with command():
         from fewshot.pipeline.jobs import Executor
         from fewshot.pipeline.local import Local
@@ -102,6 +108,7 @@ def fsod(
             sampler=sampler,
             shots_from=shots_from,
             retrain=retrain,
+            base=base,
             out=out,
             overrides=overrides,
             executor=executor,

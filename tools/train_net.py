@@ -27,9 +27,11 @@ def run(cfg: Any, args: Namespace) -> None:
 
         from dape_d2.engine.jobs import score_only, train_and_score
         from fewshot import register_datasets
+        from fewshot.config import fewshot_defaults
 
         if not comm.is_main_process():
             logging.disable(logging.WARNING)
+        fewshot_defaults(args.method)  # registers the architectures in a new process
         register_datasets(cfg)
         scores = (score_only if args.eval_only else train_and_score)(cfg, args.resume)
         if scores and comm.is_main_process():
@@ -47,10 +49,11 @@ def main(argv: Sequence[str] | None = None) -> None:
 
         parser = default_argument_parser(EXAMPLES)
         parser.set_defaults(dist_url="")
+        parser.add_argument("--method", help="the module that defines your own architecture")
         args = parser.parse_args(argv)
         if not args.config_file:
             parser.error("--config-file is required")
-        cfg = load_config(args.config_file, args.opts)
+        cfg = load_config(args.config_file, args.opts, args.method)
         cluster = Cluster(
             device=cfg.MODEL.DEVICE,
             processes=max(1, args.num_gpus),

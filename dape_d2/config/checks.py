@@ -12,6 +12,7 @@ from detectron2.modeling import BACKBONE_REGISTRY, META_ARCH_REGISTRY
 
 from ..utils.errors import DapeError
 from ..utils.precision import DTYPES
+from .keys import covers
 
 CHOICES = {
     "MODEL.PRECISION": ["auto", *DTYPES],
@@ -27,6 +28,8 @@ CHOICES = {
 POSITIVE = [
     *(f"MODEL.DAPE.{key}" for key in ("HIDDEN_DIM", "NUM_HEADS", "NUM_POINTS", "NUM_QUERIES")),
     *(f"MODEL.DAPE.{key}" for key in ("DECODER_LAYERS", "LRPE_RANK", "ANCHOR_SIZE")),
+    *(f"MODEL.DAPE.{key}" for key in ("NMS_CANDIDATES", "POOLING_SIGMA")),
+    *(f"TEST.TILES.{key}" for key in ("MIN_ACROSS", "MAX_COUNT")),
     *(f"SOLVER.{key}" for key in ("IMS_PER_BATCH", "ACCUMULATION_STEPS", "BASE_LR")),
     "MODEL.MASK_DAPE.NUM_POINTS",
     "SOLVER.CHECKPOINT_PERIOD",
@@ -59,6 +62,10 @@ def _is_factor(pair: Any) -> bool:
         case [str(), int(factor) | float(factor)]:
             return factor >= 0
     return False
+
+
+def numbers(count: int) -> ListRule:
+    return (lambda v: len(v) == count and _all(int | float, v), f"{count} numbers")
 
 
 NAMES: ListRule = (lambda v: _all(str, v), "names in quotes")
@@ -121,9 +128,9 @@ def require_choice(cfg: CfgNode, key: str, choices: list[str]) -> None:
         raise DapeError(f"{key} is {_value(cfg, key)!r}; choose from {', '.join(choices)}.")
 
 
-def detectors() -> list[str]:
+def detectors() -> dict[str, Any]:
     """The architectures that subclass `Detector`. Detectron2's own lack what our trainer needs."""
-    return [name for name, model in META_ARCH_REGISTRY if hasattr(model, "class_tensors")]
+    return {name: model for name, model in META_ARCH_REGISTRY if hasattr(model, "class_tensors")}
 
 
 def check_values(cfg: CfgNode, overridden: Sequence[str]) -> None:
@@ -137,7 +144,7 @@ def check_values(cfg: CfgNode, overridden: Sequence[str]) -> None:
         require_lists(cfg, {"INPUT.MIN_SIZE_TRAIN": span})
     defaults, name = get_cfg(), cfg.MODEL.META_ARCHITECTURE
     unread = [key for key in IGNORED if _value(cfg, key) != _value(defaults, key)]
-    unread += [key for key in META_ARCH_REGISTRY.get(name).unread_keys if key in overridden]
+    unread += [key for key in overridden if covers(detectors()[name].unread_keys, key)]
     if unread:
         logger.warning("These settings have no effect on %s: %s.", name, ", ".join(unread))
 
@@ -145,9 +152,11 @@ def check_values(cfg: CfgNode, overridden: Sequence[str]) -> None:
 def check_config(cfg: CfgNode) -> None:
     require_positive(cfg, *POSITIVE)
     require_not_negative(cfg, "TEST.TILE_SIZE", "TEST.SCORE_THRESH")
+    if not (0 <= cfg.TEST.TILES.OVERLAP < 1 < cfg.TEST.TILES.LEVEL_STEP):
+        raise DapeError("TEST.TILES needs an OVERLAP from 0 to below 1, and a LEVEL_STEP above 1.")
     for key, choices in CHOICES.items():
         require_choice(cfg, key, choices)
-    require_choice(cfg, "MODEL.META_ARCHITECTURE", detectors())
+    require_choice(cfg, "MODEL.META_ARCHITECTURE", list(detectors()))
     require_choice(cfg, "MODEL.BACKBONE.NAME", [name for name, _ in BACKBONE_REGISTRY])
     # Whether it exists is checked on use: a cluster's jobs are planned on another machine.
     if not re.fullmatch(r"cpu|cuda(:\d+)?", cfg.MODEL.DEVICE):

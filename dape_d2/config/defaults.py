@@ -58,8 +58,12 @@ def add_dape_config(cfg: CfgNode) -> None:
     dape.ONE_TO_MANY = True
     # 1.0 turns NMS off.
     dape.NMS_THRESH = 0.8
+    # NMS looks at this many of the best tokens for each proposal that it must deliver.
+    dape.NMS_CANDIDATES = 4
     # Not in the paper: class-agnostic heads plus a linear probe on the backbone's finest map.
     dape.POOLED_CLASSIFIER = False
+    # Features are pooled under a Gaussian of this fraction of a box's side: corners are background.
+    dape.POOLING_SIGMA = 0.25
 
     masks = cfg.MODEL.MASK_DAPE = CfgNode()
     masks.DIM = 256
@@ -91,6 +95,21 @@ def add_dape_config(cfg: CfgNode) -> None:
     # The long side in pixels of the photos that the model learned from, before any resizing.
     # Prediction cuts far larger images into tiles of this size; 0 stands for INPUT.MAX_SIZE_TEST.
     cfg.TEST.TILE_SIZE = 0
+
+    tiles = cfg.TEST.TILES = CfgNode()
+    # An image is tiled if its long side exceeds this many tiles.
+    tiles.MIN_ACROSS = 2.5
+    # Tiles grow until there are no more than this.
+    tiles.MAX_COUNT = 48
+    # So every object of up to this fraction of a tile is whole in one of them.
+    tiles.OVERLAP = 0.25
+    # Larger objects are left to tiles this many times the size, and in the end to the whole image.
+    tiles.LEVEL_STEP = 3
+    # A box that ends within this fraction of a tile from its edge is taken as cut by it.
+    tiles.EDGE = 0.015
+    # Between tiles: the IoU of a repeated box, and the share of a fragment within its whole.
+    tiles.DUPLICATE_IOU = 0.5
+    tiles.FRAGMENT_INSIDE = 0.8
 
 
 def dape_defaults() -> CfgNode:

@@ -8,10 +8,13 @@ from typing import Any
 
 import yaml
 from detectron2.config import CfgNode
+from detectron2.modeling import META_ARCH_REGISTRY
 
 from ..utils.errors import DapeError
-from .checks import check_config, check_values
+from .checks import check_config, check_values, detectors
 from .defaults import dape_defaults
+from .keys import flatten
+from .migrations import migrate_config
 
 KINDS = {bool: "True or False", int: "a whole number", float: "a number"} | dict.fromkeys(
     (list, tuple), """a list in quotes, such as "[1, 2]" or "['a']\""""
@@ -39,15 +42,13 @@ def load_config(
 
 def read_config(name: str | Path, overrides: Sequence[str], defaults: CfgNode | None) -> CfgNode:
     """`load_config` with only the checks that any saved model passes."""
-    packaged = packaged_configs() / str(name).removeprefix("configs/")
-    path = Path(name) if Path(name).is_file() else packaged
+    path = _locate(name, Path())
     if not path.is_file():
         raise DapeError(f"{name}: no such config file.")
     cfg = dape_defaults() if defaults is None else defaults.clone()
     # yacs reports unknown keys and wrong types through assorted built-in exceptions.
     try:
-        loaded = CfgNode(CfgNode.load_yaml_with_base(str(path), allow_unsafe=False))
-        cfg.merge_from_other_cfg(_with_floats(loaded, cfg))
+        _merge_file(cfg, path)
     except RecursionError as error:
         raise DapeError(f"{path} is its own _BASE_, or is nested too deeply.") from error
     except (AttributeError, TypeError) as error:
@@ -60,6 +61,29 @@ def read_config(name: str | Path, overrides: Sequence[str], defaults: CfgNode | 
         _override(cfg, key, value)
     check_config(cfg)
     return cfg
+
+
+def _locate(name: str | Path, folder: Path) -> Path:
+    """A file relative to `folder`, or else the packaged config of that name."""
+    own = folder / Path(name).expanduser()
+    packaged = packaged_configs() / str(name).removeprefix("configs/")
+    return packaged if packaged.is_file() and not own.is_file() else own
+
+
+def _merge_file(cfg: CfgNode, path: Path) -> None:
+    settings = yaml.safe_load(path.read_bytes())
+    bases = settings.pop("_BASE_", [])
+    for base in [bases] if isinstance(bases, str) else bases:
+        _merge_file(cfg, _locate(base, path.parent))
+    migrate_config(settings)
+    if (
+        name := flatten(settings).get("MODEL.META_ARCHITECTURE")
+    ) and name not in META_ARCH_REGISTRY:
+        raise DapeError(
+            f"{path} needs the architecture {name!r}, which is none of {', '.join(detectors())}. "
+            "If it is a method's of your own, name that module with --method, or method= in Python."
+        )
+    cfg.merge_from_other_cfg(_with_floats(CfgNode(settings), cfg))
 
 
 def _override(cfg: CfgNode, key: str, value: Any) -> None:

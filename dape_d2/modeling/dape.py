@@ -15,6 +15,7 @@ from ..losses import HungarianMatcher, OneToManyMatcher, SetCriterion, count_obj
 from ..utils.errors import DapeError
 from ..utils.precision import autocast
 from ..utils.structures import Predictions, Targets
+from ..weights import relation_detr
 from .decoder import Context, Decoder
 from .deformable_layer import LayerShape
 from .denoising import Denoiser, DenoisingQueries
@@ -74,6 +75,8 @@ class DAPE(Detector):
     """DETR with harmonised content-position encoding (Hou, Liu, Zhang and Du)."""
 
     optional_parts: tuple[str, ...] = ("query_sampler.", "decoder.position_encoder.", "denoiser.")
+    unread_keys: tuple[str, ...] = ("MODEL.MASK_DAPE",)
+    foreign_format = relation_detr
 
     @configurable
     def __init__(
@@ -87,6 +90,7 @@ class DAPE(Detector):
         denoiser: Denoiser | None,
         one_to_many: bool,
         selector: Selector,
+        pooling_sigma: float,
         pooled_classifier: PooledClassifier | None = None,
         **common: Any,
     ) -> None:
@@ -107,6 +111,7 @@ class DAPE(Detector):
         self.one_to_one = HungarianMatcher()
         self.criterion = SetCriterion()
         self.selector = selector
+        self.pooling_sigma = pooling_sigma
         self.pooled_classifier = pooled_classifier
 
     @classmethod
@@ -114,7 +119,6 @@ class DAPE(Detector):
         super().check_config(cfg)
         options = cfg.MODEL.DAPE
         require_multiple(cfg, "MODEL.DAPE.HIDDEN_DIM", 8, options.NUM_HEADS)
-        require_multiple(cfg, "MODEL.MASK_DAPE.DIM", 8)
         frozen = cfg.MODEL.BACKBONE.NAME == "FrozenViT"
         maps = 1 if frozen else len(cfg.MODEL.TIMM.OUT_INDICES) - cfg.MODEL.MASK_ON
         if not 0 < maps <= options.NUM_LEVELS:
@@ -143,6 +147,7 @@ class DAPE(Detector):
                 num_proposals=num_queries,
                 anchor_size=options.ANCHOR_SIZE,
                 nms_thresh=options.NMS_THRESH if options.ONE_TO_MANY else 1.0,
+                nms_candidates=options.NMS_CANDIDATES,
             ),
             "query_sampler": (
                 ShiftedQuerySampler(dim, num_queries, shape.num_levels)
@@ -155,6 +160,7 @@ class DAPE(Detector):
             "denoiser": Denoiser(dim, num_labels, denoising) if denoising else None,
             "one_to_many": options.ONE_TO_MANY,
             "selector": Selector.from_config(cfg),
+            "pooling_sigma": options.POOLING_SIGMA,
             "pooled_classifier": PooledClassifier(channels[0], num_classes) if pooled else None,
         }
 
@@ -184,9 +190,16 @@ class DAPE(Detector):
     def _with_classifier(self, encoded: Encoded, finest: Tensor) -> Encoded:
         if self.pooled_classifier is None:
             return encoded
-        class_map = self.pooled_classifier(finest)
-        classify = partial(add_pooled_logits, class_map=class_map, pyramid=encoded.pyramid)
-        return encoded._replace(classify=classify)
+        return encoded._replace(classify=self._pooled(self.pooled_classifier(finest), encoded))
+
+    def _pooled(self, class_map: Tensor, encoded: Encoded) -> Callable[[Predictions], Predictions]:
+        """Adds the mean of a (B, H, W, K) map over each box to its logit."""
+        return partial(
+            add_pooled_logits,
+            class_map=class_map,
+            pyramid=encoded.pyramid,
+            sigma=self.pooling_sigma,
+        )
 
     def decode(self, encoded: Encoded, targets: Targets | None = None) -> Decoded:
         """Select proposals and refine them, beside denoising queries for any `targets`."""

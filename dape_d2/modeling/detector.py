@@ -1,8 +1,8 @@
 """What the trainer, checkpoints and evaluators expect of every detector."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 from detectron2.config import CfgNode
@@ -17,6 +17,7 @@ from ..utils.errors import DapeError
 from ..utils.precision import DTYPES, resolve_precision
 from ..utils.structures import Targets
 from ..weights import load_weights
+from ..weights.loading import ForeignFormat
 from .frozen_vit import FrozenViT
 from .pyramid import pad_maps
 
@@ -52,18 +53,26 @@ class _LoadsFolder(type):
 class Detector(nn.Module, metaclass=_LoadsFolder):
     """
     Attributes:
-        config_sections: top-level config nodes, beyond DAPE's, that a saved model must keep.
+        config_sections: the sections or single keys, beyond DAPE's, that it reads. A saved model
+            keeps them.
+        test_keys: those among them that training does not read.
         optional_parts: training may start from weights that lack, or add, keys holding these.
         trained_on: every class that it, or any model that it began from, was trained on.
         learns_without_steps: whether `before_training` alone makes new classes usable.
-        unread_keys: settings that a user might expect it to follow, and that it does not.
+        unread_keys: DAPE's sections or keys that it does not read.
+        foreign_format: reads another project's checkpoints of this architecture.
+        renamed: the present names of what earlier releases stored: the architecture itself, config
+            keys and tensors.
     """
 
     config_sections: tuple[str, ...] = ()
+    test_keys: tuple[str, ...] = ()
     optional_parts: tuple[str, ...] = ()
     learns_without_steps = False
     makes_masks = False
     unread_keys: tuple[str, ...] = ()
+    foreign_format: ForeignFormat | None = None
+    renamed: ClassVar[Mapping[str, str]] = {}
     pixel_mean: Tensor
     pixel_std: Tensor
 

@@ -8,9 +8,6 @@ from ..utils.structures import Predictions, cxcywh_to_xyxy
 from .layers import BoxHead, ClassHead, LayerNorm, xavier_linear
 from .pyramid import Pyramid
 
-# NMS looks at this many of the best tokens for each proposal that it must deliver.
-CANDIDATES_PER_PROPOSAL = 4
-
 
 class FirstStage(nn.Module):
     def __init__(
@@ -21,11 +18,13 @@ class FirstStage(nn.Module):
         num_proposals: int,
         anchor_size: float,
         nms_thresh: float,
+        nms_candidates: int,
     ) -> None:
         super().__init__()
         self.num_proposals = num_proposals
         self.anchor_size = anchor_size
         self.nms_thresh = nms_thresh
+        self.nms_candidates = nms_candidates
         self.projection = xavier_linear(dim, dim)
         self.norm = LayerNorm(dim)
         self.class_head = ClassHead(dim, num_classes)
@@ -50,7 +49,7 @@ class FirstStage(nn.Module):
         scores = dense.logits.amax(-1).masked_fill(~dense.valid, -torch.inf)
         ranked = scores.argsort(dim=1, descending=True, stable=True)
         if self.nms_thresh < 1:
-            candidates = ranked[:, : CANDIDATES_PER_PROPOSAL * self.num_proposals]
+            candidates = ranked[:, : self.nms_candidates * self.num_proposals]
             # 0: kept by NMS, 1: suppressed but fit to fill up with, 2: not valid.
             tiers = 2 - dense.valid.gather(1, candidates).long()
             for tier, indices, boxes, image_scores in zip(tiers, candidates, dense.boxes, scores):

@@ -7,6 +7,7 @@ from detectron2.modeling import META_ARCH_REGISTRY
 from detectron2.structures import Instances
 from torch import Tensor
 
+from ..config.checks import require_multiple
 from ..losses import count_objects
 from ..losses.masks import MaskCriterion
 from ..ops.mask_features import MaskFeatures
@@ -27,6 +28,7 @@ class MaskDAPE(DAPE):
 
     optional_parts = (*DAPE.optional_parts, "mask_head.", "mask_stem.")
     makes_masks = True
+    unread_keys = ()
 
     @configurable
     def __init__(
@@ -41,6 +43,11 @@ class MaskDAPE(DAPE):
         self.mask_head = mask_head
         self.mask_stem = mask_stem
         self.mask_criterion = mask_criterion
+
+    @classmethod
+    def check_config(cls, cfg: CfgNode) -> None:
+        super().check_config(cfg)
+        require_multiple(cfg, "MODEL.MASK_DAPE.DIM", 8)
 
     @classmethod
     def from_config(cls, cfg: CfgNode, class_agnostic: bool = False) -> dict[str, Any]:

@@ -13,8 +13,6 @@ from ..utils.precision import autocast, widen
 from ..utils.structures import Predictions
 from .pyramid import Pyramid
 
-# The pooling window's standard deviation, as a fraction of the box's side: corners are background.
-WINDOW_SIGMA = 0.25
 PIECE_SIZE = 2**18
 
 
@@ -33,21 +31,24 @@ def normalised_tokens(features: Tensor) -> Tensor:
     return F.layer_norm(features.permute(0, 2, 3, 1), features.shape[1:2])
 
 
-def add_pooled_logits(predictions: Predictions, class_map: Tensor, pyramid: Pyramid) -> Predictions:
+def add_pooled_logits(
+    predictions: Predictions, class_map: Tensor, pyramid: Pyramid, sigma: float
+) -> Predictions:
     """Add to (..., B, N, 1) logits the mean of the (B, H, W, K) `class_map` over each box."""
-    pooled = pool_boxes(class_map, predictions.boxes.detach(), pyramid)
+    pooled = pool_boxes(class_map, predictions.boxes.detach(), pyramid, sigma)
     return predictions._replace(logits=predictions.logits + pooled)
 
 
-def pool_boxes(values: Tensor, boxes: Tensor, pyramid: Pyramid) -> Tensor:
+def pool_boxes(values: Tensor, boxes: Tensor, pyramid: Pyramid, sigma: float) -> Tensor:
     """(..., B, N, K) Gaussian-weighted means over (..., B, N, 4) normalised cxcywh boxes.
 
-    `values` is (B, H, W, K), on the grid of the pyramid's first level.
+    `values` is (B, H, W, K), on the grid of the pyramid's first level. `sigma` is a fraction of
+    a box's side.
     """
     height, width, channels = values.shape[1:]
     valid_x, valid_y = pyramid.valid_ratios[:, 0].unbind(-1)
-    across = _window(boxes[..., 0], boxes[..., 2], width, valid_x)
-    down = _window(boxes[..., 1], boxes[..., 3], height, valid_y)
+    across = _window(boxes[..., 0], boxes[..., 2], width, valid_x, sigma)
+    down = _window(boxes[..., 1], boxes[..., 3], height, valid_y, sigma)
     # In pieces that stay in the cache; the first stage has a box for every token.
     count = max(1, PIECE_SIZE * boxes.shape[-2] // (across.numel() * channels))
     step = count if boxes.is_cpu else boxes.shape[-2]
@@ -59,12 +60,14 @@ def pool_boxes(values: Tensor, boxes: Tensor, pyramid: Pyramid) -> Tensor:
     return torch.cat(pieces, dim=-3).squeeze(-2)
 
 
-def _window(centres: Tensor, sides: Tensor, size: int, valid_ratios: Tensor) -> Tensor:
+def _window(
+    centres: Tensor, sides: Tensor, size: int, valid_ratios: Tensor, sigma: float
+) -> Tensor:
     """(..., B, N, size) weights along one axis that sum to 1 and are zero in the padding."""
     cells = (size * valid_ratios)[:, None, None]
     positions = (torch.arange(size, device=cells.device) + 0.5) / cells
     # No narrower than a quarter of a cell, so that tiny boxes interpolate between neighbours.
-    sigma = WINDOW_SIGMA * torch.maximum(sides[..., None], 1 / cells)
+    spread = sigma * torch.maximum(sides[..., None], 1 / cells)
     # Clamped, since weights that underflow to denormal numbers are very slow on a CPU.
-    exponents = (-0.5 * ((positions - centres[..., None]) / sigma) ** 2).clamp(min=-16)
+    exponents = (-0.5 * ((positions - centres[..., None]) / spread) ** 2).clamp(min=-16)
     return exponents.masked_fill(positions > 1, -torch.inf).softmax(-1)

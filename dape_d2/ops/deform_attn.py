@@ -3,9 +3,11 @@
 Shapes: B images, S tokens over all L levels, M heads of D channels, Q queries, P points a level.
 """
 
-import importlib
 import importlib.util
+import os
+import shutil
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -14,10 +16,26 @@ from torch.nn import functional as F
 
 from ..utils.precision import autocast, widen
 
-# Device type -> module of kernels. Each is imported on first use, since both libraries load slowly.
-KERNELS = {"cpu": ".deform_attn_cpu"}
-if importlib.util.find_spec("triton"):
-    KERNELS["cuda"] = ".deform_attn_triton"
+
+def _numba_kernels() -> ModuleType:
+    from . import deform_attn_cpu
+
+    return deform_attn_cpu
+
+
+def _triton_kernels() -> ModuleType:
+    from . import deform_attn_triton
+
+    return deform_attn_triton
+
+
+# By device type. Each is imported on first use, since both libraries load slowly.
+KERNELS = {"cpu": _numba_kernels}
+# Triton compiles its launcher with the machine's C compiler.
+if importlib.util.find_spec("triton") and any(
+    map(shutil.which, [os.environ.get("CC", "gcc"), "clang"])
+):
+    KERNELS["cuda"] = _triton_kernels
 
 
 def deform_attn(
@@ -59,10 +77,6 @@ def deform_attn_reference(
     return torch.stack(sums).sum(0).unflatten(0, (batch, heads)).flatten(1, 2).transpose(1, 2)
 
 
-def _kernels(value: Tensor) -> Any:
-    return importlib.import_module(KERNELS[value.device.type], __package__)
-
-
 def _check_shapes(value: Tensor, sides: Sequence[int], locations: Tensor, weights: Tensor) -> None:
     # The kernels do not check bounds.
     batch, tokens, heads, _ = value.shape
@@ -81,14 +95,14 @@ def _check_shapes(value: Tensor, sides: Sequence[int], locations: Tensor, weight
 @torch.library.custom_op("dape::deform_attn", mutates_args=())
 def _fused(value: Tensor, sides: Sequence[int], locations: Tensor, weights: Tensor) -> Tensor:
     _check_shapes(value, sides, locations, weights)
-    return _kernels(value).forward(value, sides, locations, weights)
+    return KERNELS[value.device.type]().forward(value, sides, locations, weights)
 
 
 @torch.library.custom_op("dape::deform_attn_backward", mutates_args=())
 def _fused_backward(
     grad: Tensor, value: Tensor, sides: Sequence[int], locations: Tensor, weights: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return _kernels(value).backward(grad, value, sides, locations, weights)
+    return KERNELS[value.device.type]().backward(grad, value, sides, locations, weights)
 
 
 @_fused.register_fake

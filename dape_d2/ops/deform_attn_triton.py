@@ -13,7 +13,9 @@ from torch import Tensor
 
 from .levels import level_table
 
-QUERIES_PER_PROGRAM = 32
+# Queries x channels of a program. With more, the backward pass spills out of its registers.
+TILE_SIZE = 1024
+MAX_QUERIES = 32
 
 
 @triton.jit
@@ -97,13 +99,14 @@ def _kernel(  # type: ignore[no-untyped-def]
 
 
 def _constants(value: Tensor, weights: Tensor, backward: bool) -> dict[str, Any]:
+    channels = triton.next_power_of_2(value.shape[3])
     return {
         "HEADS": weights.shape[2],
         "LEVELS": weights.shape[3],
         "POINTS": weights.shape[4],
         "DIM": value.shape[3],
-        "BLOCK_Q": QUERIES_PER_PROGRAM,
-        "BLOCK_D": triton.next_power_of_2(value.shape[3]),
+        "BLOCK_Q": max(1, min(MAX_QUERIES, TILE_SIZE // channels)),
+        "BLOCK_D": channels,
         "BACKWARD": backward,
     }
 
@@ -117,8 +120,9 @@ def _launch(
     grads: Sequence[Tensor] = (),
 ) -> None:
     batch, queries, heads = weights.shape[:3]
+    constants = _constants(value, weights, backward=bool(grads))
     with torch.cuda.device_of(value):
-        _kernel[triton.cdiv(queries, QUERIES_PER_PROGRAM), heads, batch](
+        _kernel[triton.cdiv(queries, constants["BLOCK_Q"]), heads, batch](
             value.contiguous(),
             level_table(tuple(sides), value.device),
             locations.contiguous(),
@@ -127,7 +131,7 @@ def _launch(
             *(grads or [out] * 3),  # unused in the forward pass
             queries,
             value.shape[1],
-            **_constants(value, weights, backward=bool(grads)),
+            **constants,
         )
 
 

@@ -18,7 +18,7 @@ from ..utils.files import require_new
 from ..weights import save_model
 from .fields import Column, to_patches
 from .pictures import draw_instances
-from .tiling import Window, merge, plan_windows
+from .tiling import Tiling, Window
 
 # A model makes every mask at the size of its output. Past this side, they are enlarged later.
 MAX_MASK_SIDE = 2048
@@ -73,10 +73,9 @@ class Predictor:
     def detect(self, image: ImageSource, tiles: bool = True) -> Instances:
         """`predict` for all scores, with compact `pred_patches` in place of `pred_masks`."""
         pixels = load_image(image)
-        tile_size = self.cfg.TEST.TILE_SIZE or self.cfg.INPUT.MAX_SIZE_TEST
-        height, width = pixels.shape[:2]
-        windows = plan_windows(height, width, tile_size)[: None if tiles else 1]
-        found = merge([self._detect_in(pixels, window) for window in windows], windows)
+        tiling = Tiling.from_config(self.cfg, self.cfg.INPUT.MAX_SIZE_TEST)
+        windows = tiling.windows(*pixels.shape[:2])[: None if tiles else 1]
+        found = tiling.merge([self._detect_in(pixels, window) for window in windows], windows)
         found.pred_names = Column(self.classes[label] for label in found.pred_classes.tolist())
         return found
 

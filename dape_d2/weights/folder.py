@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,12 @@ from detectron2.config import CfgNode
 from safetensors.torch import save
 
 from ..config import dape_defaults
+from ..config.keys import covers, restricted
 from ..config.loading import read_config
 from ..utils.errors import DapeError, explain
 from ..utils.files import atomic_path, write_json, write_text
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST, CONFIG, WEIGHTS = "model.json", "config.yaml", "model.safetensors"
 
 
@@ -30,8 +32,7 @@ def weights_file(path: Path) -> Path:
 def save_model(model: Any, cfg: CfgNode, folder: Path) -> None:
     """Write everything that prediction needs. The manifest comes last and marks it complete."""
     known = [*dape_defaults(), *model.config_sections]
-    stored = CfgNode({key: node for key, node in cfg.clone().items() if key in known})
-    stored.defrost()
+    stored = restricted(cfg, partial(covers, known))
     # Where and from what it was trained is no business of the machine that loads it.
     stored.MODEL.WEIGHTS = stored.MODEL.FOLDER = ""
     if stored.MODEL.TIMM.FILE:

@@ -3,22 +3,30 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from ..config.checks import detectors
 from ..utils.errors import DapeError
-from . import relation_detr, resnets
+from . import resnets
 from .folder import WEIGHTS, backbone_hash, read_manifest
 from .pickles import read_pickle
 
-# Modules with `recognises`, `convert` and `class_names`, one for each other project's checkpoints.
-FOREIGN_FORMATS: list[Any] = [relation_detr]
-
 logger = logging.getLogger(__name__)
+
+
+class ForeignFormat(Protocol):
+    """A module that reads another project's checkpoints."""
+
+    def recognises(self, tensors: dict[str, Tensor]) -> bool: ...
+
+    def convert(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]: ...
+
+    def class_names(self, tensors: dict[str, Tensor]) -> list[str]: ...
 
 
 class Weights(NamedTuple):
@@ -41,7 +49,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 
 
 def read_weights(path: Path) -> Weights:
-    """Read a model folder, a training checkpoint or one of the `FOREIGN_FORMATS`."""
+    """Read a model folder, a training checkpoint or any detector's `foreign_format`."""
     if path.name == WEIGHTS:
         path = path.parent
     if path.is_dir():
@@ -58,8 +66,8 @@ def read_weights(path: Path) -> Weights:
     if resnets.recognises(tensors):
         raise DapeError(f"{path} holds a backbone alone. Give it as MODEL.TIMM.FILE.")
     # Our own checkpoints name their classes.
-    for foreign in [] if "classes" in content else FOREIGN_FORMATS:
-        if foreign.recognises(tensors):
+    for model in [] if "classes" in content else detectors().values():
+        if (foreign := model.foreign_format) and foreign.recognises(tensors):
             return Weights(foreign.convert(tensors), foreign.class_names(tensors))
     return _described(tensors, content)
 
@@ -79,7 +87,8 @@ def load_weights(model: Any, path: Path, for_training: bool = False) -> None:
     if weights.backbone_hash not in (None, backbone_hash(model)):
         raise DapeError(f"{path} was trained on a frozen backbone with other weights.")
     model.trained_on |= {*weights.classes, *weights.trained_on}
-    own, tensors = model.state_dict(), dict(weights.tensors)
+    own = model.state_dict()
+    tensors = {model.renamed.get(key, key): tensor for key, tensor in weights.tensors.items()}
 
     if weights.classes and model.class_names:
         new = [name for name in model.class_names if name not in weights.classes]

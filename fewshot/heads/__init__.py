@@ -4,8 +4,6 @@ from pathlib import Path
 
 FOLDER = Path(__file__).parent
 GENERAL_HEAD = FOLDER / "general"
-# The method and preset that they are base models of.
-RECIPE = ("meta-dape", "lite")
 
 
 def shipped_head(benchmark: str, split: int) -> Path | None:

@@ -1,11 +1,13 @@
-"""Few-shot methods. `--method a-b` is the `METHOD` object of the module `a_b` in this package."""
+"""Few-shot methods. Each is the `METHOD` object of a module, in this package or outside it."""
 
-import importlib
-
+from .loading import builtin_methods, load_method, method_module, method_name, method_source
 from .method import Method
 
-__all__ = ["Method", "load_method"]
-
-
-def load_method(name: str) -> Method:
-    return importlib.import_module(f".{name.replace('-', '_')}", __name__).METHOD
+__all__ = [
+    "Method",
+    "builtin_methods",
+    "load_method",
+    "method_module",
+    "method_name",
+    "method_source",
+]

@@ -7,6 +7,7 @@ from detectron2.config import CfgNode
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from dape_d2.config.checks import NAMES, require_lists, require_not_negative, require_positive
 from dape_d2.engine.trainer import Trainer
 from dape_d2.utils.errors import DapeError
 
@@ -70,4 +71,20 @@ class LoraTrainer(Trainer):
         super().finish_model()
 
 
-METHOD = Finetune(LoraTrainer)
+class Lora(Finetune):
+    presets = "lora"
+
+    def add_config(self, cfg: CfgNode) -> None:
+        lora = cfg.LORA = CfgNode()
+        lora.RANK = 16
+        lora.ALPHA = 32.0
+        # Linear layers whose name holds one of these get an adapter.
+        lora.TARGETS = ["value_proj", "output_proj", "self_attention.", "ffn."]
+
+    def check_config(self, cfg: CfgNode) -> None:
+        require_positive(cfg, "LORA.RANK")
+        require_not_negative(cfg, "LORA")
+        require_lists(cfg, {"LORA.TARGETS": NAMES})
+
+
+METHOD = Lora(LoraTrainer)

@@ -13,7 +13,20 @@ PRINT_PERIOD = 100
 
 
 class Method(ABC):
-    """Both steps leave a model folder in `cfg.OUTPUT_DIR/model`, and resume if interrupted."""
+    """Both steps leave a model folder in `cfg.OUTPUT_DIR/model`, and resume if interrupted.
+
+    Attributes:
+        presets: for a module outside this package, the method whose configs it takes where it has
+            none of its own.
+    """
+
+    presets = "finetune"
+
+    def add_config(self, cfg: CfgNode) -> None:  # noqa: B027
+        """Add the keys that it and its architectures read. A sweep gives it no other method's."""
+
+    def check_config(self, cfg: CfgNode) -> None:  # noqa: B027
+        """Refuse bad values of those keys, before any training."""
 
     def train_base(self, cfg: CfgNode, base: Dataset) -> None:
         """Train on plentiful data of the base classes."""
@@ -52,5 +65,4 @@ def adaptation_config(cfg: CfgNode, shots: Dataset) -> CfgNode:
     solver.BASE_LR = adapt.BASE_LR
     solver.LR_FACTORS = adapt.LR_FACTORS
     cfg.INPUT.RANDOM_FLIP = adapt.RANDOM_FLIP
-    cfg.SPARSE_RCNN.DEEP_SUPERVISION &= adapt.DEEP_SUPERVISION
     return cfg

@@ -18,9 +18,9 @@ from dape_d2.utils.errors import DapeError
 
 from ..config import load_config, load_model_config
 from ..heads import GENERAL_HEAD
-from ..methods.meta_dape import METHOD, MetaDAPEOnMaps
+from ..methods.class_maps import METHOD, ClassMaps
 from ..protocol.exact_sampler import SeededOrder
-from .settings import FAMILIAR, recipe_for, settings_for
+from .settings import IN_DOMAIN, recipe_for, settings_for
 
 LIMITS = ("MODEL.DAPE.NUM_QUERIES", "META.TEST_WAYS", "TEST.DETECTIONS_PER_IMAGE")
 # Keys that would have no effect, and what to use in their place.
@@ -31,9 +31,11 @@ SUPERSEDED = {"SEED": "--seed", "SOLVER.MAX_ITER": "ADAPT.MIN_ITER and ADAPT.MAX
 logger = logging.getLogger(__name__)
 
 
-def load(path: str | Path, overrides: Sequence[str] = ()) -> Predictor:
-    """A saved model. `overrides` are alternating config keys and values."""
-    return Predictor(load_model_config(path, overrides))
+def load(
+    path: str | Path, overrides: Sequence[str] = (), method: str | Path | None = None
+) -> Predictor:
+    """A saved model. `load_model_config` describes the arguments."""
+    return Predictor(load_model_config(path, overrides, method))
 
 
 def adapt(
@@ -61,7 +63,7 @@ def adapt(
         if key in SUPERSEDED:
             raise DapeError(f"{key} has no effect here. Use {SUPERSEDED[key]}.")
     known = load_model_config(base, overrides) if base else None
-    if known and MetaDAPEOnMaps.__name__ != known.MODEL.META_ARCHITECTURE:
+    if known and ClassMaps.__name__ != known.MODEL.META_ARCHITECTURE:
         raise DapeError(f"{base} cannot take on classes: it is not a model that adapt made.")
     dataset = read_data(Path(data), Path(images) if images else None, part=part)
     dataset = _learnable(dataset, data, known.MODEL.CLASS_NAMES if known else ())
@@ -87,11 +89,11 @@ def _plan(
 ) -> tuple[CfgNode, Path]:
     """The config to train by, and the model to start from."""
     settings = [*settings_for(dataset), *overrides]
-    familiar = load_config(FAMILIAR, settings)
-    start = Path(known.MODEL.FOLDER if known else familiar.MODEL.WEIGHTS or GENERAL_HEAD)
+    in_domain = load_config(IN_DOMAIN, settings, METHOD.presets)
+    start = Path(known.MODEL.FOLDER if known else in_domain.MODEL.WEIGHTS or GENERAL_HEAD)
     if known:
-        _make_room(known, familiar, overrides[::2])
-    recipe = recipe_for(known or familiar, start, dataset)
+        _make_room(known, in_domain, overrides[::2])
+    recipe = recipe_for(known or in_domain, start, dataset)
     logger.info("Training by %s", recipe)
     cfg = load_config(recipe, settings)
     if known is None:
@@ -99,7 +101,7 @@ def _plan(
     # Whatever the recipe, anything but the new classes' filters would change the old classes.
     known.ADAPT = cfg.ADAPT
     known.ADAPT.update(
-        KEEP_KNOWN=True, BASE_LR=familiar.ADAPT.BASE_LR, LR_FACTORS=familiar.ADAPT.LR_FACTORS
+        KEEP_KNOWN=True, BASE_LR=in_domain.ADAPT.BASE_LR, LR_FACTORS=in_domain.ADAPT.LR_FACTORS
     )
     return known, start
 

@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from dape_d2.utils.errors import DapeError
 from dape_d2.utils.files import atomic_path, require_new
 
-from ..methods.meta_dape import MetaDAPEOnMaps
+from ..methods.class_maps import ClassMaps
 from .adaptation import load
 
 OPSET = 18
 
 
 class _Graph(nn.Module):
-    def __init__(self, model: MetaDAPEOnMaps) -> None:
+    def __init__(self, model: ClassMaps) -> None:
         super().__init__()
         self.model = model
         # The exporter takes weights only from submodules.
@@ -38,10 +38,10 @@ def export_onnx(folder: Path, out: Path) -> None:
         raise DapeError("Export needs two more packages: pip install onnxscript onnxruntime")
     predictor = load(folder, ["MODEL.DEVICE", "cpu", "MODEL.PRECISION", "fp32"])
     cfg, model = predictor.cfg, predictor.model
-    if not isinstance(model, MetaDAPEOnMaps):
+    if not isinstance(model, ClassMaps):
         raise DapeError(
             f"{folder} is a {cfg.MODEL.META_ARCHITECTURE}. Only the models of `dape adapt` and of "
-            "meta-dape's lite preset can be exported."
+            "class-maps can be exported."
         )
     # Of no special shape, or the exporter would build that in.
     example = torch.zeros(591, 817, 3, dtype=torch.uint8)

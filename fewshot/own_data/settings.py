@@ -10,15 +10,15 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.modeling import build_model
 
-from dape_d2.config import with_classes
+from dape_d2.config import dape_defaults, with_classes
 from dape_d2.data.dataset import Dataset, xyxy
-from dape_d2.predict.tiling import MIN_TILES_ACROSS
+from dape_d2.predict.tiling import Tiling
 from dape_d2.weights import load_weights
 
 from ..methods.class_maps.bank import EMPTY
 from ..methods.class_maps.mosaics import is_tiled
 
-FAMILIAR, FOREIGN = "adapt/familiar.yaml", "adapt/foreign.yaml"
+IN_DOMAIN, CROSS_DOMAIN = "adapt/in-domain.yaml", "adapt/cross-domain.yaml"
 PATCH = 14
 # Images are shown so that the smallest class's usual object is this many tokens across...
 OBJECT_TOKENS = 3.0
@@ -27,7 +27,7 @@ SIDES = (448, 896)
 # Queries for each class: at least this many, and this many for each object of a crowded image.
 MIN_QUERIES, QUERIES_PER_OBJECT, MAX_QUERIES = 48, 2, 300
 # Objects of everyday photos reach 0.6 to 0.8, aerial ones 0.3 to 0.5, and blood cells 0.2.
-MIN_FAMILIARITY = 0.55
+MIN_DOMAIN_SIMILARITY = 0.55
 # More boxes a class than this are enough to train the whole head.
 FEW_BOXES = 30
 
@@ -35,16 +35,16 @@ FEW_BOXES = 30
 def recipe_for(cfg: CfgNode, start: Path, dataset: Dataset) -> str:
     """The name of the config by which the model in `start` should learn the data."""
     # A tiled image's objects are too small to be judged in the whole of it.
-    tiled = any(is_tiled(record, cfg.TEST.TILE_SIZE) for record in dataset.records)
+    tiled = any(is_tiled(record, Tiling.from_config(cfg)) for record in dataset.records)
     if tiled or np.mean([*dataset.counts().values()]) > FEW_BOXES:
-        return FOREIGN
+        return CROSS_DOMAIN
     cfg = with_classes(cfg, dataset.classes)
-    cfg.MODEL.FOLDER, cfg.ADAPT.KEEP_KNOWN = "", False
+    cfg.MODEL.FOLDER, cfg.CLASS_MAPS.ON_SHOTS = "", False
     load_weights(model := build_model(cfg).eval(), start, for_training=True)
     with torch.no_grad():
         model.before_training(cfg, dataset)
-    familiarity = model.space.familiarity(model.bank.supports[model.bank.sources != EMPTY])
-    return FAMILIAR if familiarity >= MIN_FAMILIARITY else FOREIGN
+    similarity = model.space.domain_similarity(model.bank.supports[model.bank.sources != EMPTY])
+    return IN_DOMAIN if similarity >= MIN_DOMAIN_SIMILARITY else CROSS_DOMAIN
 
 
 def settings_for(dataset: Dataset) -> list[str]:
@@ -63,7 +63,7 @@ def settings_for(dataset: Dataset) -> list[str]:
     side = PATCH * round(np.clip(wanted, *SIDES) / PATCH)
     long_side = statistics.median(max(r["height"], r["width"]) for r in dataset.records)
     # Only where objects would stay far too small do tiles repay their cost.
-    tiles_across = wanted / side if wanted > MIN_TILES_ACROSS * side else 1
+    tiles_across = wanted / side if wanted > dape_defaults().TEST.TILES.MIN_ACROSS * side else 1
     tile = max(round(long_side / tiles_across), SIDES[0])
     settings = {
         "INPUT.MIN_SIZE_TRAIN": [side],

@@ -1,24 +1,40 @@
-"""Which parts of a config each kind of stage depends on."""
+"""The settings and the code that each kind of stage depends on.
 
-import copy
-import functools
-import operator
+A stage is given only the settings in its key, so it cannot read one that would leave it stale.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from detectron2.config import CfgNode
-from detectron2.modeling import META_ARCH_REGISTRY
+from detectron2.modeling import (
+    ANCHOR_GENERATOR_REGISTRY,
+    BACKBONE_REGISTRY,
+    META_ARCH_REGISTRY,
+    PROPOSAL_GENERATOR_REGISTRY,
+    ROI_BOX_HEAD_REGISTRY,
+    ROI_HEADS_REGISTRY,
+    RPN_HEAD_REGISTRY,
+)
 
 from dape_d2.config import dape_defaults
+from dape_d2.config.keys import covers, flatten, restricted
 from dape_d2.data.feature_cache import frozen_backbone
+from dape_d2.evaluation import Metric
+from dape_d2.utils.errors import DapeError
 from dape_d2.utils.files import hash_file, hash_values
 from dape_d2.utils.precision import resolve_precision
 from dape_d2.weights import weights_file
 
-from ..methods import Method
+from ..config import method_defaults
+from ..methods import load_method, method_module
+from ..methods.method import Method, adapted_architecture
+from . import steps
+from .code import Code, Symbol
 
-# The last release in which the same settings came to give other results. Raise it when they do.
-NUMERICS = "0.4.0"
 NO_EFFECT = (
     "OUTPUT_DIR",
     "DATASETS",
@@ -26,40 +42,102 @@ NO_EFFECT = (
     "DATALOADER.FEATURE_CACHE_GB",
     "SOLVER.CHECKPOINT_PERIOD",
 )
-TESTING = (
-    *("TEST", "INPUT.MIN_SIZE_TEST", "INPUT.MAX_SIZE_TEST"),
-    *("META.TEST_WAYS", "COCO_RCNN.ASSIGNMENT_SEED"),
-)
+TESTING = ("TEST", "INPUT.MIN_SIZE_TEST", "INPUT.MAX_SIZE_TEST")
+# Training images may be shown at the scale of the tiles.
+TILING = ("TEST.TILE_SIZE", "TEST.TILES")
+# Keys with these endings name a file, which counts by its content.
+FILES = (".WEIGHTS", "MODEL.FOLDER", ".FILE", "_FILE")
+MACHINE = ("MODEL.DEVICE", "MODEL.PRECISION", "MODEL.TIMM.FILE")
+# Where a config names code.
+REGISTRIES = {
+    "MODEL.META_ARCHITECTURE": META_ARCH_REGISTRY,
+    "MODEL.BACKBONE.NAME": BACKBONE_REGISTRY,
+    "MODEL.PROPOSAL_GENERATOR.NAME": PROPOSAL_GENERATOR_REGISTRY,
+    "MODEL.ANCHOR_GENERATOR.NAME": ANCHOR_GENERATOR_REGISTRY,
+    "MODEL.RPN.HEAD_NAME": RPN_HEAD_REGISTRY,
+    "MODEL.ROI_HEADS.NAME": ROI_HEADS_REGISTRY,
+    "MODEL.ROI_BOX_HEAD.NAME": ROI_BOX_HEAD_REGISTRY,
+}
+# Settings count by their values, and a check changes no result.
+NOT_RUN = frozenset({"add_config", "check_config"})
 
 
-class ConfigKeys(NamedTuple):
-    """Hashes of the settings up to and including each step."""
+class Inputs(NamedTuple):
+    """What one kind of stage is given and runs, with a hash of each."""
 
-    base: str
-    adaptation: str
-    testing: str
+    cfg: CfgNode
+    settings_hash: str
+    code: Code
+    code_hash: str
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.settings_hash, self.code_hash
+
+    def guarded(self, method: str, produce: Callable[[Path], None]) -> Callable[[Path], None]:
+        """`produce`, for a process that may start after the code was edited."""
+        return partial(_unless_edited, method, self.code, self.code_hash, produce)
 
 
-def config_keys(cfg: CfgNode, method: Method) -> ConfigKeys:
-    settings = _without(cfg, NO_EFFECT)
-    model = settings["MODEL"]
-    # What a setting stands for counts, not how it is spelt.
-    if cfg.MODEL.PRECISION == "auto":
-        model["PRECISION"] = resolve_precision("auto", cfg.MODEL.DEVICE)
-    files = [(model, "WEIGHTS"), (model, "FOLDER"), (model["TIMM"], "FILE")]
-    for node, key in [*files, (settings["COCO_RCNN"], "ENCODER_FILE")]:
-        node[key] = node[key] and hash_file(weights_file(Path(node[key])))
-    shared = (NUMERICS, backbone_hash(cfg))
-    # Plain base training reads only its architecture's sections, so methods can share it.
-    read = {*dape_defaults(), *META_ARCH_REGISTRY.get(cfg.MODEL.META_ARCHITECTURE).config_sections}
-    plain = type(method).train_base is Method.train_base
-    adaptation = tuple(name for name in cfg if plain and name not in read)
-    return ConfigKeys(
-        base=hash_values(shared, _without(settings, TESTING + adaptation)),
-        # Mosaics show objects at the scale of the tiles.
-        adaptation=hash_values(shared, _without(settings, TESTING), cfg.TEST.TILE_SIZE),
-        testing=hash_values(shared, settings),
+def _unless_edited(
+    method: str, code: Code, planned: str, produce: Callable[[Path], None], folder: Path
+) -> None:
+    load_method(method)
+    if code.digest() != planned:
+        raise DapeError("Its code was edited while it waited. Run the command again.")
+    produce(folder)
+
+
+class StageInputs(NamedTuple):
+    base: Inputs
+    adaptation: Inputs
+    testing: Inputs
+
+
+def stage_inputs(cfg: CfgNode, source: str, metric: Metric) -> StageInputs:
+    """For the method that `load_method(source)` gives."""
+    method, module, adapted = load_method(source), method_module(source), adapted_architecture(cfg)
+    own, entry = flatten(method_defaults(method)), Symbol(module.__name__, "METHOD")
+    packages = frozenset({"dape_d2", "fewshot", module.__name__.partition(".")[0]})
+    backbone, models = backbone_hash(cfg), [_architecture(cfg), _architecture(adapted)]
+    whole = _read_by(cfg, models, lambda key: key in own)
+    testing = (*TESTING, *(key for model in models for key in model.test_keys))
+
+    def inputs(given: CfgNode, ignored: Iterable[str], roots: list[Symbol], *unused: str) -> Inputs:
+        code = Code(frozenset(roots), packages, NOT_RUN | {*unused})
+        return Inputs(given, hash_values(backbone, _values(given, ignored)), code, code.digest())
+
+    # Plain base training reads nothing of the method's, so methods can share it.
+    plain = trains_plainly(method)
+    start = [Symbol.of(steps.train_base), Symbol.of(Method) if plain else entry, *_named_code(cfg)]
+    return StageInputs(
+        base=inputs(base_config(cfg) if plain else whole, testing, start, "adapt"),
+        adaptation=inputs(
+            whole,
+            [key for key in flatten(whole) if covers(testing, key) and not covers(TILING, key)],
+            [Symbol.of(steps.adapt), entry, *_named_code(cfg), *_named_code(adapted)],
+        ),
+        testing=inputs(
+            whole, (), [Symbol.of(steps.score), Symbol.of(metric), *_named_code(adapted)]
+        ),
     )
+
+
+def trains_plainly(method: Method) -> bool:
+    return type(method).train_base is Method.train_base
+
+
+def base_config(cfg: CfgNode) -> CfgNode:
+    """What plain base training reads."""
+    return _read_by(cfg, [_architecture(cfg)], lambda _: False)
+
+
+def same_base_recipe(cfg: CfgNode, stored: CfgNode) -> bool:
+    """Whether plain base training by `cfg` gives the model with this config, on any machine."""
+    classes = ("MODEL.CLASS_NAMES", "MODEL.NUM_CLASSES", "MODEL.FOLDER")
+    ignored = (*TESTING, *_architecture(cfg).test_keys, *MACHINE, *classes)
+    first, second = (hash_values(_values(base_config(x), ignored)) for x in (cfg, stored))
+    return first == second and not cfg.MODEL.FOLDER
 
 
 def backbone_hash(cfg: CfgNode) -> str | None:
@@ -70,15 +148,33 @@ def backbone_hash(cfg: CfgNode) -> str | None:
     return backbone.weights_hash if backbone else None
 
 
-def same_base_recipe(cfg: CfgNode, other: CfgNode) -> bool:
-    """Whether two configs of Meta-DAPE train the same base model, on whatever machine."""
-    ignored = (*NO_EFFECT, *TESTING, "ADAPT", "MODEL.DEVICE", "MODEL.PRECISION", "MODEL.TIMM.FILE")
-    return hash_values(_without(cfg, ignored)) == hash_values(_without(other, ignored))
+def _architecture(cfg: CfgNode) -> Any:
+    return META_ARCH_REGISTRY.get(cfg.MODEL.META_ARCHITECTURE)
 
 
-def _without(settings: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
-    settings = copy.deepcopy(settings)
-    for key in keys:
-        *sections, name = key.split(".")
-        del functools.reduce(operator.getitem, sections, settings)[name]
-    return settings
+def _read_by(cfg: CfgNode, models: list[Any], also: Callable[[str], bool]) -> CfgNode:
+    common = list(dape_defaults())
+
+    def is_read(key: str) -> bool:
+        if all(covers(model.unread_keys, key) for model in models):
+            return False
+        return also(key) or any(covers([*common, *m.config_sections], key) for m in models)
+
+    return restricted(cfg, is_read)
+
+
+def _values(cfg: CfgNode, ignored: Iterable[str]) -> dict[str, Any]:
+    """What a setting stands for counts, not how it is spelt."""
+    ignored = (*NO_EFFECT, *ignored)
+    values = {key: value for key, value in flatten(cfg).items() if not covers(ignored, key)}
+    for key, value in values.items():
+        if key.endswith(FILES) and isinstance(value, str) and value:
+            values[key] = hash_file(weights_file(Path(value)))
+    if values.get("MODEL.PRECISION") == "auto":
+        values["MODEL.PRECISION"] = resolve_precision("auto", cfg.MODEL.DEVICE)
+    return values
+
+
+def _named_code(cfg: CfgNode) -> list[Symbol]:
+    names = ((registry, attrgetter(key)(cfg)) for key, registry in REGISTRIES.items())
+    return [Symbol.of(registry.get(name)) for registry, name in names if name in registry]

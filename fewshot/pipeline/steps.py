@@ -1,4 +1,7 @@
-"""The work of each kind of stage. The last argument is always the stage's folder."""
+"""The work of each kind of stage.
+
+The last argument is always the stage's folder. A method goes by its source, for other processes.
+"""
 
 import logging
 import shutil
@@ -20,7 +23,7 @@ from dape_d2.utils.files import atomic_path, hash_file_once, write_json
 from dape_d2.weights import read_manifest
 from dape_d2.weights.folder import CONFIG, MANIFEST, WEIGHTS
 
-from ..methods import Method
+from ..methods import load_method
 from ..methods.method import adapted_architecture
 from ..protocol.shots import record_per_box
 from ..report.record import RECORD_FILE, Conditions, Result
@@ -42,17 +45,17 @@ class Scoring(NamedTuple):
 
 
 def train_base(
-    method: Method, cfg: CfgNode, train: Dataset, classes: Sequence[str], folder: Path
+    method: str, cfg: CfgNode, train: Dataset, classes: Sequence[str], folder: Path
 ) -> None:
     """Images with novel objects stay in; only those boxes go."""
-    method.train_base(_writing_to(cfg, folder), train.select(classes))
+    load_method(method).train_base(_writing_to(cfg, folder), train.select(classes))
 
 
-def copy_base(head: Path, folder: Path) -> None:
+def copy_base(model: Path, folder: Path) -> None:
     # Contents alone: an installed package may be read-only.
     for name in (WEIGHTS, CONFIG, MANIFEST):
         with atomic_path(folder / MODEL_FOLDER / name) as temporary:
-            shutil.copyfile(head / name, temporary)
+            shutil.copyfile(model / name, temporary)
 
 
 def store_shots(content: dict[str, Any], folder: Path) -> None:
@@ -60,14 +63,14 @@ def store_shots(content: dict[str, Any], folder: Path) -> None:
 
 
 def adapt(
-    method: Method, cfg: CfgNode, base: Path, shots: Path, root: Path, seed: int, folder: Path
+    method: str, cfg: CfgNode, base: Path, shots: Path, root: Path, seed: int, folder: Path
 ) -> None:
     cfg = _writing_to(cfg, folder)
     cfg.SEED = max(cfg.SEED, 0) + seed
     cfg.MODEL.FOLDER = ""
     dataset = read_coco(shots / SHOTS_FILE, root)
     dataset = record_per_box(dataset) if cfg.ADAPT.RECORD_PER_BOX else dataset
-    method.adapt(cfg, base / MODEL_FOLDER, dataset)
+    load_method(method).adapt(cfg, base / MODEL_FOLDER, dataset)
 
 
 def score(

@@ -1,6 +1,7 @@
 """Methods x splits x shots x seeds, as a graph of stages."""
 
 import itertools
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
@@ -9,23 +10,27 @@ from typing import Any, NamedTuple
 
 from detectron2.config import CfgNode
 
+from dape_d2.config.keys import flatten
+from dape_d2.engine.trainer import MODEL_FOLDER
 from dape_d2.utils.errors import DapeError
 from dape_d2.utils.files import hash_file, hash_values
 from dape_d2.weights import read_manifest, weights_file
 
-from ..config import method_config
-from ..heads import RECIPE, shipped_head
-from ..methods import load_method
+from ..config import fewshot_defaults, load_model_config, method_config
+from ..heads import shipped_head
+from ..methods import load_method, method_name, method_source
 from ..protocol.benchmark import Benchmark
 from ..protocol.samplers import build_sampler
 from ..protocol.shots import Request, Sampler
 from ..report.record import FAILURE_FILE, RECORD_FILE, Conditions, Failure, Outcome, Result
 from . import steps
 from .jobs import Executor, Job
-from .keys import backbone_hash, config_keys, same_base_recipe
+from .keys import StageInputs, backbone_hash, same_base_recipe, stage_inputs, trains_plainly
 from .leaks import refuse_leaked_classes
 from .local import Local
 from .stage import Stage
+
+logger = logging.getLogger(__name__)
 
 
 class Run(NamedTuple):
@@ -39,10 +44,12 @@ class Run(NamedTuple):
 class Sweep:
     """
     Attributes:
+        methods: the names of ours, or the paths or import names of other modules.
         seeds: by default, the sampler's.
         setting: "generalized" adapts to and tests all classes; "novel", the novel ones alone.
         sampler, shots_from: where shots come from, if not from the exact sampler.
         retrain: train the base model even where the package has it.
+        base: a model to keep as the base model, whatever settings and code made it.
         overrides: alternating config keys and values.
     """
 
@@ -57,6 +64,7 @@ class Sweep:
     sampler: str | None = None
     shots_from: Path | None = None
     retrain: bool = False
+    base: Path | None = None
     overrides: Sequence[str] = ()
     executor: Executor = field(default_factory=Local)
 
@@ -64,11 +72,19 @@ class Sweep:
     def runs(self) -> list[Run]:
         """Planning reads the data and draws the shots; it writes nothing."""
         self.benchmark.require_everything()
-        configs, shot_files = self._configs, self._draw_shots()
+        inputs = {
+            m: stage_inputs(cfg, m, self.benchmark.metric) for m, cfg in self._configs.items()
+        }
+        read = {key for own in inputs.values() for key in flatten(own.testing.cfg)}
+        if unread := [
+            k for k in self.overrides[::2] if k not in read and k in flatten(fewshot_defaults())
+        ]:
+            logger.warning("No method of this sweep reads %s.", ", ".join(unread))
+        shot_files = self._draw_shots()
         return [
             run
-            for (method, cfg), split in itertools.product(configs.items(), self.splits)
-            for run in self._plan(method, cfg, split, shot_files[split])
+            for method, split in itertools.product(inputs, self.splits)
+            for run in self._plan(method, inputs[method], split, shot_files[split])
         ]
 
     @property
@@ -83,7 +99,7 @@ class Sweep:
             for job in (Job(run.base), Job(run.test, run.base)):
                 if not job.stage.done:
                     jobs[job.stage.folder] = job
-        device = self._configs[self.methods[0]].MODEL.DEVICE
+        device = next(iter(self._configs.values())).MODEL.DEVICE
         errors = self.executor.run(list(jobs.values()), device) if jobs else {}
         outcomes: list[Outcome] = []
         for conditions, seed, base, test in self.runs:
@@ -105,11 +121,19 @@ class Sweep:
 
     @cached_property
     def _configs(self) -> dict[str, CfgNode]:
-        overrides = [*self.executor.hardware(self.overrides), *self.overrides]
-        return {
-            name: method_config(name, self.preset, overrides, self.benchmark.family)
-            for name in self.methods
-        }
+        """By each method's source."""
+        sources = list(dict.fromkeys(map(method_source, self.methods)))
+        if len({*map(method_name, sources)}) < len(sources):
+            raise DapeError(f"Two of the methods {', '.join(sources)} have one name.")
+        words = [*self.executor.hardware(self.overrides), *self.overrides]
+        keys = {source: flatten(fewshot_defaults(source)) for source in sources}
+        configs = {}
+        for source in sources:
+            # The keys of a researcher's module are unknown to the other methods of the sweep.
+            others = {key for known in keys.values() for key in known} - {*keys[source]}
+            own = [w for pair in itertools.batched(words, 2) if pair[0] not in others for w in pair]
+            configs[source] = method_config(source, self.preset, own, self.benchmark.family)
+        return configs
 
     def _draw_shots(self) -> dict[int, list[dict[str, Any]]]:
         """The content of each split's shot files."""
@@ -121,38 +145,41 @@ class Sweep:
         _refuse_foreign_images(sampler, [file for files in drawn.values() for file in files])
         return drawn
 
-    def _shipped_head(self, method: str, cfg: CfgNode, split: int) -> Path | None:
-        """The packaged base model, unless an override asks for another one."""
-        benchmark = self.benchmark
-        if self.retrain or not benchmark.family or (method, self.preset) != RECIPE:
+    def _given_base(self, source: str, cfg: CfgNode, split: int) -> Path | None:
+        """The user's base model, or else the packaged one, unless a setting asks for another."""
+        if self.base:
+            return _kept_base(self.base, source, cfg)
+        head = shipped_head(self.benchmark.name, split)
+        if self.retrain or not (head and self.benchmark.family):
             return None
-        head = shipped_head(benchmark.name, split)
-        if not (head and same_base_recipe(cfg, method_config(*RECIPE))):
+        if not (
+            trains_plainly(load_method(source)) and same_base_recipe(cfg, load_model_config(head))
+        ):
             return None
         other = cfg.MODEL.TIMM.FILE and backbone_hash(cfg) != read_manifest(head)["backbone_hash"]
         return None if other else head
 
     def _plan(
-        self, name: str, cfg: CfgNode, split: int, shot_files: Sequence[dict[str, Any]]
+        self, source: str, inputs: StageInputs, split: int, shot_files: Sequence[dict[str, Any]]
     ) -> Iterator[Run]:
-        benchmark, method = self.benchmark, load_method(name)
-        keys = config_keys(cfg, method)
+        benchmark, name, cfg = self.benchmark, method_name(source), self._configs[source]
         classes, folder = benchmark.split(split), self.out / f"split{split}"
+        training, adaptation, testing = inputs
 
-        head = self._shipped_head(name, cfg, split)
-        for source in filter(None, (cfg.MODEL.WEIGHTS, cfg.MODEL.FOLDER, head)):
-            refuse_leaked_classes(Path(source), classes.novel, len(self.splits))
+        given = self._given_base(source, cfg, split)
+        for weights in filter(None, (cfg.MODEL.WEIGHTS, cfg.MODEL.FOLDER, given)):
+            refuse_leaked_classes(Path(weights), classes.novel, len(self.splits))
         training_stage = partial(Stage, product=steps.MODEL_FILE, scratch=steps.CHECKPOINTS)
-        if head:
-            origin, produce = hash_file(weights_file(head)), partial(steps.copy_base, head)
-            keys = keys._replace(testing=hash_values(keys.testing, origin))
+        base_stage = partial(training_stage, name=folder / f"base_{self.preset}")
+        if given:
+            key = hash_values(hash_file(weights_file(given)), read_manifest(given)["classes"])
+            base = base_stage(key=key, produce=partial(steps.copy_base, given))
         else:
-            origin = benchmark.train.fingerprint
-            produce = partial(steps.train_base, method, cfg, benchmark.train, classes.base)
-        base = training_stage(
-            name=folder / f"base_{self.preset}",
-            key=hash_values(keys.base, method.train_base.__qualname__, origin, classes.base),
-            produce=produce,
+            train = partial(steps.train_base, source, training.cfg, benchmark.train, classes.base)
+            key = hash_values(training.key, benchmark.train.fingerprint, classes.base)
+            base = base_stage(key=key, produce=training.guarded(source, train))
+        code = hash_values(
+            not given and training.code_hash, adaptation.code_hash, testing.code_hash
         )
         for content in shot_files:
             count, seed, sampler = (content["info"][key] for key in ("shots", "seed", "sampler"))
@@ -163,15 +190,14 @@ class Sweep:
                 produce=partial(steps.store_shots, content),
                 product=steps.SHOTS_FILE,
             )
+            adapt = partial(
+                steps.adapt, source, adaptation.cfg, base.folder, shots.folder, benchmark.root, seed
+            )
             adapted = training_stage(
                 name=run / f"{name}_{self.preset}",
-                # A packaged base model's key does not cover the shots' pixels.
-                key=hash_values(
-                    keys.adaptation, name, base.key, shots.key, benchmark.train.fingerprint
-                ),
-                produce=partial(
-                    steps.adapt, method, cfg, base.folder, shots.folder, benchmark.root, seed
-                ),
+                # A given base model's key does not cover the shots' pixels.
+                key=hash_values(adaptation.key, base.key, shots.key, benchmark.train.fingerprint),
+                produce=adaptation.guarded(source, adapt),
                 parents=(base, shots),
             )
             conditions = Conditions(
@@ -185,23 +211,35 @@ class Sweep:
                 backbone=cfg.MODEL.TIMM.NAME,
                 pretrained=bool(cfg.MODEL.TIMM.PRETRAINED or cfg.MODEL.TIMM.FILE),
                 overrides=tuple(self.overrides),
-                config=keys.testing,
+                config=testing.settings_hash,
+                code=code,
+                base="kept" if self.base else "packaged" if given else "trained",
                 metric=benchmark.metric.__name__,
                 test_images=len(benchmark.test.records),
                 test_set=benchmark.test.fingerprint,
             )
-            scoring = steps.Scoring(cfg, benchmark.test, benchmark.metric, classes.novel)
+            scoring = steps.Scoring(testing.cfg, benchmark.test, benchmark.metric, classes.novel)
+            score = partial(
+                steps.score, scoring, conditions, seed, base.folder, shots.key, adapted.folder
+            )
             test = Stage(
                 name=run / "test",
                 key=hash_values(adapted.key, asdict(replace(conditions, overrides=()))),
-                produce=partial(
-                    steps.score, scoring, conditions, seed, base.folder, shots.key, adapted.folder
-                ),
+                produce=testing.guarded(source, score),
                 product=RECORD_FILE,
                 parents=(base, adapted),
                 scratch=(FAILURE_FILE.name,),
             )
             yield Run(conditions, seed, base, test)
+
+
+def _kept_base(path: Path, source: str, cfg: CfgNode) -> Path:
+    """`path` is a model folder, or a base stage's."""
+    folder = path / MODEL_FOLDER if (path / MODEL_FOLDER).is_dir() else path
+    found = load_model_config(folder, method=source).MODEL.META_ARCHITECTURE
+    if found != (wanted := cfg.MODEL.META_ARCHITECTURE):
+        raise DapeError(f"{path} is a {found}, but {method_name(source)} starts from a {wanted}.")
+    return folder
 
 
 def _refuse_foreign_images(sampler: Sampler, shot_files: Sequence[dict[str, Any]]) -> None:

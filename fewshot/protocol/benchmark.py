@@ -53,7 +53,7 @@ class Benchmark:
     family: str = ""
     image_folder: Path | None = None
     advice: str = ""
-    method: str = "meta-dape"
+    method: str = "class-maps"
     preset: str = "lite"
     num_seeds: int = 10
 

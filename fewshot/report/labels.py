@@ -11,8 +11,8 @@ from .rows import Row
 # What tells one system from another. The first are always shown, and the others if they differ.
 ALWAYS = ("benchmark", "method", "preset", "setting")
 TESTING = ("metric", "test_images", "test_set")
-IF_DIFFERENT = ("backbone", "pretrained", "sampler", "overrides", *TESTING)
-HASHES = ("test_set", "config", "base_checkpoint")
+IF_DIFFERENT = ("backbone", "pretrained", "sampler", "overrides", "base", *TESTING)
+HASHES = ("test_set", "config", "code", "base_checkpoint")
 
 
 def headline(rows: Sequence[Row]) -> str:
@@ -24,7 +24,7 @@ def systems(rows: Sequence[Row]) -> list[list[Row]]:
     """Rows that differ only in split and K. A split's second base model makes a second system."""
     groups, bases = defaultdict(list), defaultdict[Any, list[Any]](list)
     for row in rows:
-        key = values_of(row, (*ALWAYS, *IF_DIFFERENT, "config", "source", "protocol"))
+        key = values_of(row, (*ALWAYS, *IF_DIFFERENT, "config", "code", "source", "protocol"))
         known, base = bases[key, row["split"]], row.get("base_checkpoint")
         known += [base] if base and base not in known else []
         groups[key, known.index(base) if base else 0].append(row)
@@ -35,9 +35,12 @@ def distinguishing(lines: Sequence[Sequence[Row]], shown: Sequence[str]) -> list
     """`shown`, and the further fields without which two measured lines would look alike."""
     rows = [line[0] for line in lines if not line[0].get("published")]
     fields = [*shown, *(n for n in IF_DIFFERENT if len({_text(row, n) for row in rows}) > 1)]
-    for name in ("config", "base_checkpoint"):
-        same = [other for other in fields if other != "shots"]  # neither may change with K
-        before, after = ({values_of(r, f) for r in rows if r[name]} for f in (same, [*same, name]))
+    for name in ("config", "base_checkpoint", "code"):
+        same = [other for other in fields if other != "shots"]  # none may change with K
+        before, after = (
+            {values_of(r, f) for r in rows if r[name] or name == "code"}
+            for f in (same, [*same, name])
+        )
         fields += [name] if len(after) > len(before) else []
     return fields
 
@@ -68,6 +71,8 @@ def notes_on(rows: Sequence[Row], shown: Sequence[str]) -> list[str]:
     notes = [f"Measured with {'; '.join(facts)}."] if common else []
     if "overrides" not in shown and measured[0]["overrides"]:
         notes.append(f"Changed from the preset: {_text(measured[0], 'overrides')}.")
+    if kept := dict.fromkeys(_text(r, "base_checkpoint") for r in measured if r["base"] == "kept"):
+        notes.append(f"The base model was kept, not trained by this code: {', '.join(kept)}.")
     seeds = dict.fromkeys(_seed_ranges(row) for row in measured)
     if len(seeds) > 1:
         notes.append(f"The scores are over different seeds: {'; '.join(seeds)}.")

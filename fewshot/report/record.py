@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from dape_d2.evaluation import summarise
 from dape_d2.utils.errors import DapeError
 from dape_d2.utils.files import write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RECORD_FILE, FAILURE_FILE = Path("result.json"), Path("failure.json")
 PACKAGES = ("dape", "detectron2", "torch", "timm", "numba", "numpy")
 
@@ -29,6 +29,9 @@ class Conditions:
         backbone: a timm name; the part after the dot names its pre-training.
         overrides: the KEY VALUE arguments, for the reader; `config` holds their effect.
         config, test_set: hashes of all settings, and of the test images and annotations.
+        code: a hash of the code that the run's stages ran.
+        base: whether the base model was "trained" by that code, "packaged", or "kept" by the user.
+            Records of format version 1 know neither this nor the code.
     """
 
     benchmark: str
@@ -45,6 +48,8 @@ class Conditions:
     metric: str
     test_images: int
     test_set: str
+    code: str | None = None
+    base: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,8 +66,10 @@ class Outcome:
     def read(cls, path: Path) -> Self:
         try:
             content = json.loads(read_bytes(path), parse_constant=finite)
-            if content.pop("format_version") > FORMAT_VERSION:
+            if (format_version := content.pop("format_version")) > FORMAT_VERSION:
                 raise DapeError(f"{path} was written by a newer release. Upgrade DAPE.")
+            if format_version == 1:
+                _name_class_maps(content)
             conditions = content.pop("conditions")
             conditions["overrides"] = tuple(conditions["overrides"])
             outcome = cls(conditions=Conditions(**conditions), **content)
@@ -115,6 +122,17 @@ class Result(Outcome):
             per_class={name: summarise(row[None]) for name, row in precision.items()},
             versions={package: version(package) for package in PACKAGES},
         )
+
+
+def _name_class_maps(record: dict[str, Any]) -> None:
+    """From 0.4.0 on, format version 1 called our own method by the name of the paper's."""
+    conditions, release = record["conditions"], record.get("versions", {}).get("dape", "")
+    words = conditions["overrides"]
+    ours = conditions["preset"] in ("lite", "large") and not release.startswith(("0.2.", "0.3."))
+    if architecture := dict(zip(words[::2], words[1::2])).get("MODEL.META_ARCHITECTURE"):
+        ours = architecture == "MetaDAPEOnMaps"
+    if ours and conditions["method"] == "meta-dape":
+        conditions["method"] = "class-maps"
 
 
 def read_outcomes(paths: Sequence[Path]) -> list[Outcome]:

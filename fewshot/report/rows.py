@@ -5,6 +5,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, replace
+from operator import attrgetter
 from typing import Any
 
 from dape_d2.utils.errors import DapeError
@@ -57,8 +58,8 @@ def aggregate(outcomes: Sequence[Outcome], interval: Interval = tfa_interval) ->
 
 def differences(outcomes: Sequence[Outcome], references: Sequence[Outcome]) -> list[Row]:
     """Each other run minus the reference that had the same shots and the same test."""
-    if len({(run.conditions.method, run.conditions.config) for run in references}) != 1:
-        raise DapeError("--versus must name one method, run with one config; a folder may do that.")
+    if len({attrgetter("method", "config", "code")(run.conditions) for run in references}) != 1:
+        raise DapeError("--versus must name one method, with one config and code; a folder may.")
     known = {(_protocol(r), r.seed): r for r in references if isinstance(r, Result)}
     if len(known) < sum(isinstance(run, Result) for run in references):
         raise DapeError("--versus names runs on several base models; name a folder with one.")

@@ -12,17 +12,22 @@ from PIL import Image
 from dape_d2.config import with_classes
 from dape_d2.evaluation import voc07_average_precision
 from fewshot.config import load_config
+from fewshot.pipeline.stage import with_ancestors
 from fewshot.protocol.benchmark import Benchmark, Part, hold_out
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+FP32 = ["MODEL.DEVICE", DEVICE, "MODEL.PRECISION", "fp32"]
+# For tests of exact repeats and against float64 references, which only a CPU promises.
 CPU_FP32 = ["MODEL.DEVICE", "cpu", "MODEL.PRECISION", "fp32"]
-BRIEF = [*CPU_FP32, "SOLVER.MAX_ITER", "3", "ADAPT.MIN_ITER", "2", "ADAPT.EPOCHS", "0"]
+SHORT = ["SOLVER.MAX_ITER", "3", "ADAPT.MIN_ITER", "2", "ADAPT.EPOCHS", "0"]
+BRIEF = [*CPU_FP32, *SHORT]
 # The lite preset on a small random ViT.
 SMALL_VIT = [
     *("MODEL.TIMM.NAME", "test_vit", "MODEL.TIMM.PRETRAINED", "False"),
     *("INPUT.MIN_SIZE_TRAIN", "[96]", "INPUT.MIN_SIZE_TEST", "96"),
     *("MODEL.DAPE.HIDDEN_DIM", "32", "MODEL.DAPE.NUM_HEADS", "1", "MODEL.DAPE.NUM_QUERIES", "10"),
 ]
-SMALL_MAPS = [*SMALL_VIT, "META.WORDS", "16", "META.STEM_DIM", "8"]
+SMALL_MAPS = [*SMALL_VIT, "CLASS_MAPS.CLUSTERS", "16", "CLASS_MAPS.STEM_DIM", "8"]
 
 
 def config(*overrides, name="tiny.yaml", classes=("a", "b", "c")):
@@ -90,6 +95,12 @@ def benchmark_of(train, test=None, novel=(), root=Path("/data"), **options):
         metric=voc07_average_precision,
         **options,
     )
+
+
+def changed_stages(before, after):
+    """Of one run's base, shots, adaptation and test stages, the first letters of those to redo."""
+    old, new = (with_ancestors(sweep.stages[:1]) for sweep in (before, after))
+    return "".join(letter for letter, a, b in zip("bsat", old, new) if a.folder != b.folder)
 
 
 def write_voc(folder, image_set, images, size=(64, 48)):

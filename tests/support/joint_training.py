@@ -24,7 +24,7 @@ CASES = {
     "mask-dape": ("lite.yaml", *SMALL_VIT, *VARIED, *MASKS, "MODEL.MASK_DAPE.DIM", 16),
     "box masks": ("mask_lite.yaml", *SMALL_VIT, *VARIED),
     "meta-dape": ("fewshot/meta-dape_tiny.yaml", *VARIED),
-    "class maps": ("fewshot/meta-dape_lite.yaml", *SMALL_MAPS, *VARIED),
+    "class maps": ("fewshot/class-maps_lite.yaml", *SMALL_MAPS, *VARIED),
     "iou-supct": ("fewshot/coco-rcnn_tiny.yaml", *COCO_RCNN, "iou-supct"),
     "contrastive": ("fewshot/coco-rcnn_tiny.yaml", *COCO_RCNN, "contrastive"),
     "tfa": ("fewshot/tfa_tiny.yaml", *VARIED),

@@ -15,7 +15,7 @@ from dape_d2.engine.inference import evaluate
 from dape_d2.evaluation import voc07_average_precision
 from dape_d2.weights import load_weights, read_weights, save_model
 from fewshot.config import load_model_config, method_config
-from fewshot.heads import FOLDER, GENERAL_HEAD, RECIPE, shipped_head
+from fewshot.heads import FOLDER, GENERAL_HEAD, shipped_head
 from fewshot.pipeline.keys import same_base_recipe
 from fewshot.pipeline.leaks import refuse_leaked_classes
 from fewshot.pipeline.sweep import Sweep
@@ -33,10 +33,8 @@ def test_a_head_is_small_knows_only_its_classes_and_follows_the_recipe(head):
     assert (head / "model.safetensors").stat().st_size <= 8e6
     assert {x.dtype for x in weights.tensors.values() if x.is_floating_point()} == {torch.float16}
     assert set(weights.trained_on) == set(weights.classes) == set(HEADS[head])
-    stored, recipe = load_model_config(head), method_config(*RECIPE)
-    for key in ("CLASS_NAMES", "NUM_CLASSES", "FOLDER"):
-        stored.MODEL[key] = recipe.MODEL[key]
-    assert same_base_recipe(stored, recipe)
+    stored, recipe = load_model_config(head), method_config("class-maps", "lite")
+    assert same_base_recipe(recipe, stored)
     assert "/" not in (head / "config.yaml").read_text()
 
 
@@ -49,19 +47,20 @@ def test_a_head_is_small_knows_only_its_classes_and_follows_the_recipe(head):
         ({"overrides": ["SOLVER.MAX_ITER", "5"]}, False),
         ({"retrain": True}, False),
         ({"methods": ["finetune"]}, False),
+        ({"methods": ["meta-dape"]}, False),
     ],
 )
-def test_voc07_takes_the_shipped_head_unless_asked_for_another(sweep, change, shipped):
+def test_voc07_takes_the_given_base_unless_asked_for_another(sweep, change, shipped):
     voc = replace(sweep.benchmark, name="voc07", family="voc")
-    plain = replace(sweep, benchmark=voc, preset="lite", methods=["meta-dape"], overrides=[])
+    plain = replace(sweep, benchmark=voc, preset="lite", methods=["class-maps"], overrides=[])
     changed = replace(plain, **change)
     ((method, cfg),) = changed._configs.items()
-    assert changed._shipped_head(method, cfg, 2) == (shipped_head("voc07", 2) if shipped else None)
-    assert replace(changed, benchmark=sweep.benchmark)._shipped_head(method, cfg, 2) is None
+    assert changed._given_base(method, cfg, 2) == (shipped_head("voc07", 2) if shipped else None)
+    assert replace(changed, benchmark=sweep.benchmark)._given_base(method, cfg, 2) is None
 
 
-def test_changed_pixels_rerun_what_builds_on_a_shipped_head(sweep, shapes, tmp_path, monkeypatch):
-    monkeypatch.setattr(Sweep, "_shipped_head", lambda *_: GENERAL_HEAD)
+def test_changed_pixels_rerun_what_builds_on_a_given_base(sweep, shapes, tmp_path, monkeypatch):
+    monkeypatch.setattr(Sweep, "_given_base", lambda *_: GENERAL_HEAD)
     records = [r | {"file_name": shutil.copy(r["file_name"], tmp_path)} for r in shapes.records[2:]]
 
     def keys():

@@ -25,7 +25,7 @@ from dape_tools.cli import app
 from fewshot.config import load_config
 from fewshot.methods.class_maps.space import unit
 from fewshot.own_data.export import export_onnx
-from fewshot.own_data.settings import FAMILIAR, FOREIGN, recipe_for, settings_for
+from fewshot.own_data.settings import CROSS_DOMAIN, IN_DOMAIN, recipe_for, settings_for
 from fewshot.protocol import demo
 
 BRIEF = [*CPU_FP32, "ADAPT.MAX_ITER", "2", "ADAPT.MOSAIC_MEGAPIXELS", "0.03"]
@@ -46,7 +46,7 @@ def write(dataset, classes, file, ids):
 def options(shapes, tmp_path_factory):
     """Overrides that put a small, briefly trained head in the place of the packaged one."""
     folder = tmp_path_factory.mktemp("head")
-    cfg = config(*SMALL_MAPS, *TRAINING, "OUTPUT_DIR", folder, name="fewshot/meta-dape_lite.yaml")
+    cfg = config(*SMALL_MAPS, *TRAINING, "OUTPUT_DIR", folder, name="fewshot/class-maps_lite.yaml")
     cfg.SOLVER.MAX_ITER = 3
     cfg.DATALOADER.FEATURE_CACHE_GB = cfg.DATALOADER.NUM_WORKERS = 0
     Trainer(cfg, shapes.select(shapes.classes[:3])).train()
@@ -132,21 +132,24 @@ def test_small_objects_get_larger_inputs_and_then_tiles(side, size, shown, tile)
     assert (settings["INPUT.MAX_SIZE_TEST"], settings["TEST.TILE_SIZE"]) == (str(shown), str(tile))
 
 
-def test_only_a_few_boxes_of_familiar_things_spare_the_shared_weights(shapes, options, tmp_path):
-    cfg, few = load_config(FAMILIAR, options), Dataset(shapes.classes, shapes.records[:10])
+def test_only_a_few_boxes_of_in_domain_things_spare_the_shared_weights(shapes, options, tmp_path):
+    cfg, few = load_config(IN_DOMAIN, options), Dataset(shapes.classes, shapes.records[:10])
     model = fewshot.load(cfg.MODEL.WEIGHTS)
     model.model.bank.clear()
     few = few.select(model.classes)
     model.model.before_training(cfg, few)
     supports = model.model.bank.supports[:, 0][model.model.bank.filled]
     many = Dataset(few.classes, few.records * 100)
-    words = {"known": unit(supports @ model.model.space.whitener), "odd": unit(torch.randn(1, 64))}
-    for name, vectors in words.items():
-        model.model.space.words.zero_()[: len(vectors)] = vectors
+    clusters = {
+        "known": unit(supports @ model.model.space.whitener),
+        "odd": unit(torch.randn(1, 64)),
+    }
+    for name, vectors in clusters.items():
+        model.model.space.clusters.zero_()[: len(vectors)] = vectors
         model.save(tmp_path / name)
-    assert recipe_for(cfg, tmp_path / "known", few) == FAMILIAR
-    assert recipe_for(cfg, tmp_path / "known", many) == FOREIGN
-    assert recipe_for(cfg, tmp_path / "odd", few) == FOREIGN
+    assert recipe_for(cfg, tmp_path / "known", few) == IN_DOMAIN
+    assert recipe_for(cfg, tmp_path / "known", many) == CROSS_DOMAIN
+    assert recipe_for(cfg, tmp_path / "odd", few) == CROSS_DOMAIN
 
 
 def test_onnx_runtime_matches_pytorch_at_any_size(shapes, data, options, tmp_path):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from builders import BRIEF, SMALL_MAPS, SMALL_VIT, config, random_model
+from builders import BRIEF, SMALL_VIT, changed_stages, config, random_model
 from detectron2.engine import DefaultPredictor
 
 import fewshot
@@ -16,8 +16,8 @@ from dape_d2.engine.trainer import Trainer
 from dape_d2.modeling import FrozenViT
 from dape_d2.utils.files import hash_file
 from dape_d2.weights import read_weights
-from fewshot.config import method_files
 from fewshot.methods import finetune, method
+from fewshot.methods.loading import method_files
 from fewshot.pipeline import steps
 from fewshot.pipeline.stage import with_ancestors
 from fewshot.protocol.benchmark import Part, hold_out
@@ -89,12 +89,6 @@ def test_failed_evaluation_costs_no_training(sweep, trainings, monkeypatch):
     assert len(trainings) == 3
 
 
-def changed_stages(before, after):
-    """Of one run's base, shots, adaptation and test stages, the first letters of those to redo."""
-    old, new = (with_ancestors(sweep.stages[:1]) for sweep in (before, after))
-    return "".join(letter for letter, a, b in zip("bsat", old, new) if a.folder != b.folder)
-
-
 @pytest.mark.parametrize(
     ("key", "value", "expected"),
     [
@@ -103,6 +97,10 @@ def changed_stages(before, after):
         ("ADAPT.BASE_LR", "0.1", "at"),
         ("INPUT.MIN_SIZE_TEST", "96", "t"),
         ("DATALOADER.NUM_WORKERS", "3", ""),
+        ("LORA.RANK", "3", ""),
+        ("META.WAYS", "3", ""),
+        ("ADAPT.DOUBT_LEVEL", "0.5", ""),
+        ("MODEL.MASK_DAPE.DIM", "8", ""),
     ],
 )
 def test_a_changed_setting_reruns_only_what_depends_on_it(sweep, key, value, expected):
@@ -201,7 +199,7 @@ METHODS = [name for name, preset in method_files() if preset == "tiny"]
 
 
 def test_every_method_repeats_exactly_and_shares_a_base_model_where_it_can(sweep, tmp_path):
-    sweep = replace(sweep, methods=METHODS, seeds=[0])
+    sweep = replace(sweep, methods=METHODS, seeds=[0], overrides=[*BRIEF, "ADAPT.MAX_ITER", "2"])
     again = replace(sweep, out=tmp_path / "b")
     assert [result.conditions.method for result in sweep.run()] == METHODS
     assert again.run() == sweep.run()
@@ -224,6 +222,7 @@ def test_every_method_repeats_exactly_and_shares_a_base_model_where_it_can(sweep
         ("COCO_RCNN.REGULARISER", "contrastive", [True, False, False]),
         ("ADAPT.DEEP_SUPERVISION", "False", [True, False, False]),
         ("SPARSE_RCNN.NUM_HEADS", "2", [False, False, False]),
+        ("MODEL.DAPE.SQS", "False", [True, True, True]),
     ],
 )
 def test_an_ablation_reruns_only_what_depends_on_it(sweep, key, value, same):
@@ -266,17 +265,6 @@ def test_weights_without_class_names_serve_one_split_only(sweep, tmp_path):
         replace(unnamed, benchmark=benchmark, splits=[1, 2]).run()
 
 
-def test_a_methods_own_base_training_reruns_when_its_section_changes(sweep, monkeypatch):
-    class Own(finetune.Finetune):
-        def train_base(self, cfg, base):
-            raise NotImplementedError(cfg.LORA.RANK)
-
-    changed = [*BRIEF, "LORA.RANK", "3"]
-    assert changed_stages(replace(sweep), replace(sweep, overrides=changed)) == "at"
-    monkeypatch.setattr(finetune, "METHOD", Own())
-    assert changed_stages(replace(sweep), replace(sweep, overrides=changed)) == "bat"
-
-
 def test_an_interrupted_sweep_goes_on_from_its_last_step(sweep, monkeypatch, tmp_path):
     sweep = replace(sweep, overrides=[*BRIEF, "SOLVER.CHECKPOINT_PERIOD", "1"])
     whole, taken, run_step = replace(sweep, out=tmp_path / "b"), [], Trainer.run_step
@@ -297,11 +285,11 @@ def test_an_interrupted_sweep_goes_on_from_its_last_step(sweep, monkeypatch, tmp
     assert models(sweep) == models(whole)
 
 
-@pytest.mark.parametrize(("preset", "small"), [("tiny", []), ("lite", SMALL_MAPS)])
-def test_meta_dape_trains_on_fewer_classes_than_an_episode_asks_for(sweep, preset, small):
+@pytest.mark.parametrize("method", ["meta-dape", "class-maps"])
+def test_episodes_train_on_fewer_classes_than_they_ask_for(sweep, method):
     names = ("red disc", "blue triangle", NOVEL[0])
     benchmark = replace(sweep.benchmark, splits={1: hold_out(names, names[2:])})
-    overrides = [*BRIEF, *small, "ADAPT.MAX_ITER", "2", "ADAPT.MOSAIC_MEGAPIXELS", "0"]
-    changes = {"methods": ["meta-dape"], "preset": preset, "overrides": overrides}
+    overrides = [*BRIEF, "ADAPT.MAX_ITER", "2", "ADAPT.MOSAIC_MEGAPIXELS", "0"]
+    changes = {"methods": [method], "overrides": overrides}
     (result,) = replace(sweep, benchmark=benchmark, seeds=[0], **changes).run()
     assert tuple(result.per_class) == names

@@ -22,6 +22,7 @@ from dape_d2.weights import folder as model_folder
 from dape_d2.weights import save_model
 from dape_tools.cli import app
 from dape_tools.console import command
+from fewshot.heads import GENERAL_HEAD
 
 STORED = Path(__file__).parents[1] / "stored/version_1"
 RECORD = next(STORED.rglob("result.json"))
@@ -108,8 +109,8 @@ def test_every_format_has_the_size_limit(name):
 def test_settings_without_effect_are_named(caplog):
     config("SOLVER.NESTEROV", True, "TEST.AUG.ENABLED", True)
     assert "no effect on DAPE: SOLVER.NESTEROV, TEST.AUG.ENABLED." in caplog.text
-    config("MODEL.DAPE.SQS", False, name="fewshot/meta-dape_lite.yaml")
-    assert "no effect on MetaDAPEOnMaps: MODEL.DAPE.SQS." in caplog.text
+    config("MODEL.DAPE.SQS", False, name="fewshot/class-maps_lite.yaml")
+    assert "no effect on ClassMaps: MODEL.DAPE.SQS." in caplog.text
 
 
 def test_a_saved_model_opens_with_settings_that_new_runs_are_refused():
@@ -119,8 +120,8 @@ def test_a_saved_model_opens_with_settings_that_new_runs_are_refused():
     assert fewshot.load("model").cfg.SOLVER.WARMUP_ITERS == -1
     with pytest.raises(DapeError, match="TILE_SIZE is -1"):
         fewshot.load("model", ["TEST.TILE_SIZE", "-1"])
-    with pytest.raises(DapeError, match="WORD_WEIGHT is -1"):
-        fewshot.load("model", ["META.WORD_WEIGHT", "-1"])
+    with pytest.raises(DapeError, match="CLUSTER_WEIGHT is -1"):
+        fewshot.load(GENERAL_HEAD, ["CLASS_MAPS.CLUSTER_WEIGHT", "-1"])
 
 
 def test_earlier_scores_are_kept_and_a_folder_may_be_called_2024():
@@ -189,4 +190,4 @@ def test_without_detectron2_a_command_says_how_to_get_it():
     result = in_new_process(code, "fsod", "demo")
     assert result.returncode == 1
     assert result.stderr.startswith("Error: Detectron2 is missing")
-    assert "conda install" in result.stderr and "pip install" in result.stderr
+    assert "dape install-detectron2" in result.stderr

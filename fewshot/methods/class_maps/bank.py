@@ -12,9 +12,6 @@ from dape_d2.utils.distributed import rand_by_image
 
 from .windows import gaussian, inside
 
-BANK_SIZE = 64
-# The share of an object's surroundings that is taken off it.
-CONTEXT_SHARE = 0.3
 EMPTY = -1
 
 
@@ -27,8 +24,8 @@ def source_keys(image: Record) -> list[int]:
     return [image_key(image_id) for image_id in (image.get("image_id"), *image.get("sources", ()))]
 
 
-def bank_records(dataset: Dataset, classes: Collection[int]) -> list[Record]:
-    """Records with `BANK_SIZE` objects of each of the classes, from as many images as can be.
+def bank_records(dataset: Dataset, classes: Collection[int], size: int) -> list[Record]:
+    """Records with `size` objects of each of the classes, from as many images as can be.
 
     Copies of objects count only for a class without originals. Each gets a record with the id of
     its "source".
@@ -48,7 +45,7 @@ def bank_records(dataset: Dataset, classes: Collection[int]) -> list[Record]:
     taken: Counter[int] = Counter()
     kept: dict[tuple[int, object], list[Record]] = {}
     for _, image, annotation in sorted(objects, key=lambda item: item[:2]):
-        if taken[annotation["category_id"]] < BANK_SIZE:
+        if taken[annotation["category_id"]] < size:
             taken[annotation["category_id"]] += 1
             source = annotation.get("source", dataset.records[image].get("image_id"))
             kept.setdefault((image, source), []).append(annotation)
@@ -58,16 +55,16 @@ def bank_records(dataset: Dataset, classes: Collection[int]) -> list[Record]:
     ]
 
 
-def pool_supports(tokens: Tensor, boxes: Tensor) -> Tensor:
+def pool_supports(tokens: Tensor, boxes: Tensor, context_share: float) -> Tensor:
     """(h, w, F) unit tokens and (G, 4) normalised cxcywh boxes -> (G, F).
 
     A box also holds background, and the backbone mixes a scene into all its tokens. So tokens
-    unlike the middle count less, and part of the surroundings is taken off. Surroundings that
-    resemble the object may be unlabelled ones of its class, and are left alone.
+    unlike the middle count less, and `context_share` of the surroundings is taken off.
+    Surroundings that resemble the object may be unlabelled ones of its class, and are left alone.
     """
     grid, tokens = (tokens.shape[0], tokens.shape[1]), tokens.flatten(0, 1)
     middle, around = gaussian(boxes, grid, 0.22), gaussian(boxes, grid, 1.0) * ~inside(boxes, grid)
-    around = CONTEXT_SHARE * around / around.sum(1, keepdim=True).clamp(min=1e-3)
+    around = context_share * around / around.sum(1, keepdim=True).clamp(min=1e-3)
     likeness = (middle - around) @ tokens @ tokens.T
     likeness = likeness / (middle * likeness).sum(1, keepdim=True).clamp(min=1e-3)
     middle = middle * likeness.clamp(0.05, 1) ** 2
@@ -77,17 +74,18 @@ def pool_supports(tokens: Tensor, boxes: Tensor) -> Tensor:
 class ExemplarBank(nn.Module):
     """
     Attributes:
-        supports: (K, BANK_SIZE, F).
-        sources: (K, BANK_SIZE) the `image_key` of each, or `EMPTY`.
+        supports: (K, size, F).
+        sources: (K, size) the `image_key` of each, or `EMPTY`.
     """
 
     supports: Tensor
     sources: Tensor
 
-    def __init__(self, num_classes: int, dim: int) -> None:
+    def __init__(self, num_classes: int, dim: int, size: int) -> None:
         super().__init__()
-        self.register_buffer("supports", torch.zeros(num_classes, BANK_SIZE, dim))
-        self.register_buffer("sources", torch.full((num_classes, BANK_SIZE), EMPTY))
+        self.size = size
+        self.register_buffer("supports", torch.zeros(num_classes, size, dim))
+        self.register_buffer("sources", torch.full((num_classes, size), EMPTY))
 
     @property
     def filled(self) -> Tensor:
@@ -120,9 +118,9 @@ class ExemplarBank(nn.Module):
         others = present & ~torch.stack(own)
         chosen = torch.where(others.any(-1, keepdim=True), others, present)
         if max_shots:
-            noise = rand_by_image((*chosen.shape[:2], BANK_SIZE + 1), self.supports)
+            noise = rand_by_image((*chosen.shape[:2], self.size + 1), self.supports)
             exponents = noise[..., -1:] / 0.75
-            counts = torch.where(exponents < 1, (max_shots + 1) ** exponents, BANK_SIZE).floor()
+            counts = torch.where(exponents < 1, (max_shots + 1) ** exponents, self.size).floor()
             ranks = (noise[..., :-1] - chosen.to(noise)).argsort(-1).argsort(-1)
             chosen = chosen & (ranks < counts)
         return self._average(chosen)

@@ -1,6 +1,7 @@
 """From one class's evidence to a memory, and to proposals of that class."""
 
 import torch
+from detectron2.config import CfgNode
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -10,11 +11,6 @@ from dape_d2.utils.precision import widen
 from dape_d2.utils.structures import Predictions, cxcywh_to_xyxy, xyxy_to_cxcywh
 
 from .evidence import MAP_CHANNELS
-
-# In tokens, so that nothing depends on the size of the image.
-ANCHOR_SIDE = 6
-CANDIDATES_PER_PROPOSAL = 6
-NMS_THRESH = 0.6
 
 
 def _conv(in_channels: int, out_channels: int, stride: int = 1) -> nn.Conv2d:
@@ -91,8 +87,10 @@ def _doubled(x: Tensor, like: Tensor) -> Tensor:
 class Proposer(nn.Module):
     """The first stage: each token votes for the box of the object that it belongs to."""
 
-    def __init__(self, dim: int) -> None:
+    def __init__(self, dim: int, options: CfgNode) -> None:
+        """`options` is the config's `CLASS_MAPS` node."""
         super().__init__()
+        self.options = options
         self.head = MLP(dim, dim, 5)
         self.norm = LayerNorm(dim)
         with torch.no_grad():
@@ -101,7 +99,8 @@ class Proposer(nn.Module):
 
     def forward(self, features: Tensor, centres: Tensor, token_size: Tensor) -> Predictions:
         """(P, S, C) features at (S, 2) normalised centres -> a box and one logit for each."""
-        anchors = torch.cat([centres, (ANCHOR_SIDE * token_size).expand_as(centres)], dim=-1)
+        sides = (self.options.ANCHOR_SIDE * token_size).expand_as(centres)
+        anchors = torch.cat([centres, sides], dim=-1)
         output = widen(self.head(features))
         return Predictions(output[..., 4:], move_boxes(anchors, output[..., :4]), None, features)
 
@@ -111,14 +110,15 @@ class Proposer(nn.Module):
         heat = dense.logits[..., 0].unflatten(1, grid)
         # Peaks get a bonus, or a large object's many tokens would crowd out the small objects.
         scores = (heat + (F.max_pool2d(heat, 3, 1, 1) == heat)).flatten(1)
-        limit = torch.sym_min(CANDIDATES_PER_PROPOSAL * count, scores.shape[1])
+        limit = torch.sym_min(self.options.NMS_CANDIDATES * count, scores.shape[1])
         scores, candidates = scores.topk(limit)
         boxes = clip_boxes(dense.boxes.gather(1, candidates[..., None].expand(-1, -1, 4)))
-        kept = survivors(iou_and_giou(boxes[:, :, None], boxes[:, None])[0], NMS_THRESH)
+        overlaps = iou_and_giou(boxes[:, :, None], boxes[:, None])[0]
+        kept = survivors(overlaps, self.options.PROPOSAL_NMS_THRESH, self.options.NMS_ROUNDS)
         return candidates.gather(1, (scores + 100 * kept).topk(torch.sym_min(count, limit)).indices)
 
 
-def survivors(overlaps: Tensor, threshold: float, rounds: int = 3) -> Tensor:
+def survivors(overlaps: Tensor, threshold: float, rounds: int) -> Tensor:
     """NMS in tensors of fixed shape, from (..., N, N) overlaps of boxes in order of their score.
 
     Each round settles one more link of a chain of overlaps (Zheng et al.'s Cluster-NMS).

@@ -26,24 +26,26 @@ class Episodes:
     """
     Attributes:
         max_shots: see `ExemplarBank.draw`.
-        blind_share: the share of pairs that see similarities alone, so that the detector does not
-            come to rely on how base classes look.
-        doubt_level: if positive, whatever reaches it in a class map is not taught as background.
+        appearance_dropout: the share of pairs that see similarities alone, so that the detector
+            does not come to rely on how base classes look.
+        ignore_level: if positive, whatever reaches it in a class map is no background.
     """
 
     ways: int
     max_shots: int
-    blind_share: float
-    doubt_level: float
+    appearance_dropout: float
+    ignore_level: float
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> "Episodes":
         meta = cfg.META
-        if meta.ON_SHOTS:
+        if cfg.CLASS_MAPS.ON_SHOTS:
             level = cfg.ADAPT.DOUBT_LEVEL
-            return cls(ways=cfg.ADAPT.WAYS, max_shots=0, blind_share=0, doubt_level=level)
+            return cls(ways=cfg.ADAPT.WAYS, max_shots=0, appearance_dropout=0, ignore_level=level)
         share = meta.BLIND_SHARE
-        return cls(ways=meta.WAYS, max_shots=meta.MAX_SHOTS, blind_share=share, doubt_level=0)
+        return cls(
+            ways=meta.WAYS, max_shots=meta.MAX_SHOTS, appearance_dropout=share, ignore_level=0
+        )
 
     def disturb(self, prototypes: Prototypes) -> Prototypes:
         noise = rand_by_image((*prototypes.noise.shape, 1), prototypes.noise)
@@ -62,7 +64,7 @@ class Episodes:
         return priority.masked_fill(~allowed, -torch.inf).topk(ways).indices
 
     def draw_gates(self, classes: Tensor) -> Tensor:
-        return rand_by_image(classes.shape, classes.float()) >= self.blind_share
+        return rand_by_image(classes.shape, classes.float()) >= self.appearance_dropout
 
 
 def targets_of_pairs(targets: Targets, classes: Tensor) -> Targets:

@@ -20,7 +20,7 @@ SCORE_RAMP = (0.3, 0.8)
 NEAR_LABEL_IOU = 0.15
 
 
-class Doubt(NamedTuple):
+class IgnoreRegions(NamedTuple):
     """Where an object may lack its label: away from all labels, and like the class.
 
     Attributes:
@@ -56,7 +56,7 @@ def _boxes_of(targets: Targets, slots: Tensor) -> Tensor:
 
 
 def vote_losses(
-    dense: Predictions, targets: Targets, grid: tuple[int, int], doubt: Doubt | None
+    dense: Predictions, targets: Targets, grid: tuple[int, int], ignored: IgnoreRegions | None
 ) -> dict[str, Tensor]:
     """Each token in a box learns that box, and the more so the nearer it is to the middle."""
     shares = gaussian(targets.boxes, grid, 0.2) * inside(targets.boxes, grid)
@@ -65,7 +65,7 @@ def vote_losses(
     iou, giou = iou_and_giou(dense.boxes, _boxes_of(targets, slots))
     centrality = share / shares.amax(-1).clamp(min=1e-6).gather(1, slots)
     scoring = _quality_focal(dense.logits[..., 0], iou.detach() * centrality.sqrt())
-    weights = (share + TOKEN_WEIGHT) * (doubt.trusted_tokens(grid) if doubt else 1)
+    weights = (share + TOKEN_WEIGHT) * (ignored.trusted_tokens(grid) if ignored else 1)
     return {
         "loss_class_first": 2 * (weights * scoring).sum(),
         "loss_giou_first": 2 * (share * (1 - giou)).sum(),
@@ -77,7 +77,7 @@ def query_losses(
     starts: Tensor,
     targets: Targets,
     grid: tuple[int, int],
-    doubt: Doubt | None,
+    ignored: IgnoreRegions | None,
 ) -> dict[str, Tensor]:
     """Over the decoder's layers, the first of which began at the (P, N, 4) `starts`."""
     terms, (low, high) = [], SCORE_RAMP
@@ -92,7 +92,7 @@ def query_losses(
         distance = ((boxes[..., :2] - wanted[..., :2]) / sides).abs()
         distance = distance + (boxes[..., 2:] / sides).log().abs() / 2
         quality = ((_overlaps(starts, targets).amax(1) - low) / (high - low)).clamp(0, 1)
-        trusted = doubt.trusted_boxes(starts, grid) if doubt else 1
+        trusted = ignored.trusted_boxes(starts, grid) if ignored else 1
         layer = (
             (trusted * _quality_focal(logits[..., 0], quality)).sum(),
             0.5 * (weights * distance.sum(-1)).sum(),

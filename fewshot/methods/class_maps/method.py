@@ -1,22 +1,33 @@
-"""How Meta-DAPE takes on new classes."""
+"""How a class-maps model takes on new classes."""
 
 import tempfile
 from pathlib import Path
 
 from detectron2.config import CfgNode
 
+from dape_d2.config.checks import require_not_negative, require_positive
 from dape_d2.data.dataset import Dataset
 from dape_d2.utils.errors import DapeError
 from dape_d2.weights import read_manifest
 
 from ..finetune import Finetune
+from .config import add_class_maps_config
 from .mosaics import with_mosaics
 
 
-class Meta(Finetune):
+class ClassMapsMethod(Finetune):
+    presets = "class-maps"
+
+    def add_config(self, cfg: CfgNode) -> None:
+        add_class_maps_config(cfg)
+
+    def check_config(self, cfg: CfgNode) -> None:
+        require_positive(cfg, "ADAPT.WAYS")
+        require_not_negative(cfg, "META")
+
     def adapt(self, cfg: CfgNode, base_model: Path, shots: Dataset) -> None:
         cfg = cfg.clone()
-        cfg.META.ON_SHOTS = True
+        cfg.CLASS_MAPS.ON_SHOTS = True
         if cfg.ADAPT.KEEP_KNOWN:
             known = read_manifest(base_model)["classes"]
             new = [name for name in shots.classes if name not in known]
@@ -30,4 +41,4 @@ class Meta(Finetune):
             super().adapt(cfg, base_model, with_mosaics(shots, cfg, Path(folder)))
 
 
-METHOD = Meta()
+METHOD = ClassMapsMethod()

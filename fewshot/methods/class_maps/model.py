@@ -27,16 +27,15 @@ from dape_d2.utils.progress import track
 from dape_d2.utils.structures import Predictions, Targets, cxcywh_to_xyxy
 
 from .bank import ExemplarBank, bank_records, image_key, pool_supports, source_keys
+from .config import RENAMED, SECTIONS, check_model_config
 from .encoder import MapEncoder, Proposer, clip_boxes, move_boxes, survivors
 from .episodes import Episodes, jittered_objects, mirror_and_pad, targets_of_pairs
-from .evidence import CROP_CHANNELS, Evidence
-from .losses import Doubt, query_losses, vote_losses
+from .evidence import Evidence, crop_channels
+from .losses import IgnoreRegions, query_losses, vote_losses
 from .space import FeatureSpace, Prototypes
 
 # The feature space's statistics come from at most this many images.
 MAX_SPACE_IMAGES = 4000
-# A detection's box is the mean of those that overlap it this much.
-VOTING_IOU = 0.6
 
 
 class Decoded(NamedTuple):
@@ -48,21 +47,24 @@ class Decoded(NamedTuple):
 
 
 @META_ARCH_REGISTRY.register()
-class MetaDAPEOnMaps(Detector):
-    """Meta-DAPE whose supports meet the image before the encoder, as maps of similarity.
+class ClassMaps(Detector):
+    """Supports meet the image before the encoder, as maps of similarity.
 
-    DAPE's decoder then finds one class at a time, with all classes of an image in one batch. In
-    place of equation 24, each query reads crops of those maps around its box.
+    DAPE's decoder then finds one class at a time, with all classes of an image in one batch. Each
+    query reads crops of those maps around its box.
 
     Attributes:
         learning: (K,) the classes that training asks for.
     """
 
-    config_sections = ("META",)
+    config_sections = SECTIONS
+    test_keys = ("META.TEST_WAYS", "CLASS_MAPS.VOTING_IOU")
+    renamed = RENAMED
     learns_without_steps = True
     unread_keys = (
         *(f"MODEL.DAPE.{key}" for key in ("SQS", "ONE_TO_MANY", "NMS_THRESH", "POOLED_CLASSIFIER")),
         *(f"MODEL.DAPE.{key}" for key in ("DENOISING_QUERIES", "ENCODER_LAYERS", "ANCHOR_SIZE")),
+        *("MODEL.DAPE.NMS_CANDIDATES", "MODEL.DAPE.POOLING_SIGMA", "MODEL.MASK_DAPE"),
     )
     learning: Tensor
 
@@ -77,13 +79,16 @@ class MetaDAPEOnMaps(Detector):
         decoder: Decoder,
         crop_readers: nn.ModuleList,
         episodes: Episodes,
+        options: CfgNode,
         num_queries: int,
         test_ways: int,
         max_detections: int,
         nms_thresh: float,
         **common: Any,
     ) -> None:
+        """`options` is the config's `CLASS_MAPS` node."""
         super().__init__(**common)
+        self.options = options
         self.space = space
         self.bank = bank
         self.encoder = encoder.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -100,6 +105,7 @@ class MetaDAPEOnMaps(Detector):
     @classmethod
     def check_config(cls, cfg: CfgNode) -> None:
         super().check_config(cfg)
+        check_model_config(cfg)
         require_multiple(cfg, "MODEL.DAPE.HIDDEN_DIM", 2, cfg.MODEL.DAPE.NUM_HEADS)
         if cfg.MODEL.BACKBONE.NAME != "FrozenViT" or cfg.MODEL.DAPE.NUM_LEVELS != 2:
             raise DapeError(
@@ -108,21 +114,24 @@ class MetaDAPEOnMaps(Detector):
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
-        options, meta, common = cfg.MODEL.DAPE, cfg.META, super().from_config(cfg)
+        options, maps, common = cfg.MODEL.DAPE, cfg.CLASS_MAPS, super().from_config(cfg)
         (tokens,) = common["backbone"].output_shape().values()
         dim, num_classes, layers = options.HIDDEN_DIM, count_classes(cfg), options.DECODER_LAYERS
         return common | {
-            "space": FeatureSpace(tokens.channels, meta.WORDS, meta.WORD_WEIGHT),
-            "bank": ExemplarBank(num_classes, tokens.channels),
+            "space": FeatureSpace(tokens.channels, maps),
+            "bank": ExemplarBank(num_classes, tokens.channels, maps.BANK_SIZE),
             "encoder": MapEncoder(
-                num_classes=num_classes, token_dim=tokens.channels, stem_dim=meta.STEM_DIM, dim=dim
+                num_classes=num_classes, token_dim=tokens.channels, stem_dim=maps.STEM_DIM, dim=dim
             ),
-            "proposer": Proposer(dim),
+            "proposer": Proposer(dim, maps),
             "decoder": Decoder(layer_shape(options), layers, 1, position_encoder(options), _refine),
-            "crop_readers": nn.ModuleList(MLP(CROP_CHANNELS, 2 * dim, dim) for _ in range(layers)),
+            "crop_readers": nn.ModuleList(
+                MLP(crop_channels(maps.CROP_CELLS), 2 * dim, dim) for _ in range(layers)
+            ),
             "episodes": Episodes.from_config(cfg),
+            "options": maps,
             "num_queries": options.NUM_QUERIES,
-            "test_ways": meta.TEST_WAYS,
+            "test_ways": cfg.META.TEST_WAYS,
             "max_detections": cfg.TEST.DETECTIONS_PER_IMAGE,
             "nms_thresh": cfg.TEST.NMS_THRESH,
         }
@@ -135,7 +144,7 @@ class MetaDAPEOnMaps(Detector):
         images, height, width = tokens.shape[:3]
         prototypes = Prototypes(*(x.expand(images, *x.shape[1:]) for x in prototypes))
         tokens = tokens.flatten(1, 2)
-        return Evidence(tokens, (height, width), prototypes, self.space.whitener)
+        return Evidence(tokens, (height, width), prototypes, self.space.whitener, self.options)
 
     def decode(
         self,
@@ -184,14 +193,14 @@ class MetaDAPEOnMaps(Detector):
             classes = episodes.draw_classes(targets, evidence.presence(), self.learning)
             asked, gates = targets_of_pairs(targets, classes), episodes.draw_gates(classes)
             decoded = self.decode(evidence, classes, gates, jittered_objects(asked, len(inputs)))
-        doubt = None
-        if episodes.doubt_level:
+        ignored = None
+        if episodes.ignore_level:
             labelled = Targets(*(x.repeat_interleave(classes.shape[1], 0) for x in targets))
-            doubt = Doubt(
-                evidence.asked_maps(classes).flatten(0, 1) - episodes.doubt_level, labelled
+            ignored = IgnoreRegions(
+                evidence.asked_maps(classes).flatten(0, 1) - episodes.ignore_level, labelled
             )
-        losses = vote_losses(decoded.dense, asked, evidence.grid, doubt)
-        losses |= query_losses(decoded.layers, decoded.starts, asked, evidence.grid, doubt)
+        losses = vote_losses(decoded.dense, asked, evidence.grid, ignored)
+        losses |= query_losses(decoded.layers, decoded.starts, asked, evidence.grid, ignored)
         count = count_objects(inputs)
         return {name: loss / count for name, loss in losses.items()}
 
@@ -223,10 +232,11 @@ class MetaDAPEOnMaps(Detector):
         scores, order = last.logits[..., 0].sigmoid().topk(last.logits.shape[1])
         boxes = clip_boxes(last.boxes.gather(1, order[..., None].expand(-1, -1, 4)))
         overlaps = iou_and_giou(boxes[:, :, None], boxes[:, None])[0]
-        votes = (overlaps > VOTING_IOU) * scores[:, None].clamp(min=1e-4) ** 2
+        votes = (overlaps > self.options.VOTING_IOU) * scores[:, None].clamp(min=1e-4) ** 2
         boxes = cxcywh_to_xyxy(votes @ boxes / votes.sum(-1, keepdim=True)).clamp(0, 1)
         known = self.bank.filled[classes].flatten()[:, None]
-        scores = (scores * survivors(overlaps, self.nms_thresh) * known).reshape(len(features), -1)
+        kept = survivors(overlaps, self.nms_thresh, self.options.NMS_ROUNDS)
+        scores = (scores * kept * known).reshape(len(features), -1)
         scores, best = scores.topk(torch.sym_min(self.max_detections, scores.shape[1]))
         boxes = boxes.reshape(len(features), -1, 4).gather(1, best[..., None].expand(-1, -1, 4))
         return boxes, scores, classes.gather(1, best // order.shape[1])
@@ -234,17 +244,20 @@ class MetaDAPEOnMaps(Detector):
     def before_training(self, cfg: CfgNode, dataset: Dataset) -> None:
         """Take the supports of the classes to learn, and in base training the feature space."""
         mapper = Mapper.from_config(cfg, is_train=True).unaugmented()
-        if not self.space.words.any():
+        if not self.space.clusters.any():
             records = annotated(dataset.records)
             records = records[:: 1 + (len(records) - 1) // MAX_SPACE_IMAGES]
             self.space.fit(lambda: self._all_features(mapper, records))
-        if not cfg.ADAPT.KEEP_KNOWN:
+        if not (self.options.ON_SHOTS and cfg.ADAPT.KEEP_KNOWN):
             self.bank.clear()
         new = ~self.bank.filled
-        for record in track(bank_records(dataset, new.nonzero()[:, 0].tolist()), "Supports"):
+        records = bank_records(dataset, new.nonzero()[:, 0].tolist(), self.bank.size)
+        for record in track(records, "Supports"):
             image = mapper(record)
             classes, boxes, valid = self.targets([image])
-            supports = pool_supports(self._unit_tokens(image), boxes[valid])
+            supports = pool_supports(
+                self._unit_tokens(image), boxes[valid], self.options.CONTEXT_SHARE
+            )
             self.bank.add(supports, classes[valid], image_key(record.get("image_id")))
         self.learning.copy_(new & self.bank.filled)
 

@@ -17,7 +17,7 @@ from PIL import Image, ImageEnhance
 
 from dape_d2.data.dataset import Dataset, Record, make_annotation, xyxy
 from dape_d2.data.mapper import read_image
-from dape_d2.predict.tiling import Window, plan_windows
+from dape_d2.predict.tiling import Tiling, Window
 from dape_d2.utils.progress import track
 
 # A piece is at least this many pixels across, and this many times its object.
@@ -105,9 +105,9 @@ def with_mosaics(shots: Dataset, cfg: CfgNode, folder: Path) -> Dataset:
     """
     if not cfg.ADAPT.MOSAIC_MEGAPIXELS:
         return shots
-    tile_size, whole, tiled = cfg.TEST.TILE_SIZE, [], []
+    tiling, whole, tiled = Tiling.from_config(cfg), [], []
     for record in shots.records:
-        if is_tiled(record, tile_size):
+        if is_tiled(record, tiling):
             tiled += [annotation["category_id"] for annotation in record["annotations"]]
         else:
             whole.append(record)
@@ -117,7 +117,7 @@ def with_mosaics(shots: Dataset, cfg: CfgNode, folder: Path) -> Dataset:
     count += min(len(tiled) // OBJECTS_PER_MOSAIC, MAX_FURTHER_MOSAICS)
     count = max(count, len(shots.classes) if tiled else 0)
     mosaics = make_mosaics(
-        shots, count, size, folder, tile_size, cfg.ADAPT.MOSAIC_TURNS, max(cfg.SEED, 0)
+        shots, count, size, folder, tiling, cfg.ADAPT.MOSAIC_TURNS, max(cfg.SEED, 0)
     )
     return Dataset(shots.classes, [*mosaics, *whole], shots.class_ids)
 
@@ -127,7 +127,7 @@ def make_mosaics(
     count: int,
     size: tuple[int, int],
     folder: Path,
-    tile_size: int = 0,
+    tiling: Tiling,
     turned_share: float = 0.0,
     seed: int = 0,
 ) -> list[Record]:
@@ -138,7 +138,7 @@ def make_mosaics(
     """
     objects, labelled = defaultdict(list), [_labelled(record) for record in dataset.records]
     for index, (record, (boxes, labels)) in enumerate(zip(dataset.records, labelled)):
-        *finer, whole = _window_sides(record, tile_size)
+        *finer, whole = _window_sides(record, tiling)
         for box, label in zip(boxes, labels.tolist()):
             window = next((side for side in finer if side > 2 * max(box[2:] - box[:2])), whole)
             objects[label].append(_Object(index, box, max(size) / window))
@@ -174,14 +174,13 @@ def make_mosaics(
     return records
 
 
-def is_tiled(record: Record, tile_size: int) -> bool:
-    return len(_window_sides(record, tile_size)) > 1
+def is_tiled(record: Record, tiling: Tiling) -> bool:
+    return len(_window_sides(record, tiling)) > 1
 
 
-def _window_sides(record: Record, tile_size: int) -> list[int]:
+def _window_sides(record: Record, tiling: Tiling) -> list[int]:
     """The long sides of the parts of the image that prediction will look at, smallest first."""
-    height, width = record["height"], record["width"]
-    windows = plan_windows(height, width, tile_size or max(height, width))
+    windows = tiling.windows(record["height"], record["width"])
     return sorted({max(x1 - x0, y1 - y0) for x0, y0, x1, y1 in windows})
 
 

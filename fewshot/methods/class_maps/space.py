@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
+from detectron2.config import CfgNode
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -15,9 +16,6 @@ SAMPLES_PER_IMAGE = 24
 # A sample is averaged with the tokens like it, at this inverse temperature.
 SMOOTHING = 8.0
 KMEANS_ROUNDS = 5
-NEIGHBOURS = 6
-# What a class map reads on a typical object.
-OBJECT_LEVEL = 0.4
 
 
 class Prototypes(NamedTuple):
@@ -49,19 +47,20 @@ class FeatureSpace(nn.Module):
     Attributes:
         centre: (F,) the mean token.
         whitener: (F, F), symmetric.
-        words: (V, F) whitened unit vectors: the centres of clusters of tokens.
+        clusters: (V, F) whitened unit vectors: the centres of the tokens' k-means.
     """
 
     centre: Tensor
     whitener: Tensor
-    words: Tensor
+    clusters: Tensor
 
-    def __init__(self, dim: int, num_words: int, word_weight: float) -> None:
+    def __init__(self, dim: int, options: CfgNode) -> None:
+        """`options` is the config's `CLASS_MAPS` node."""
         super().__init__()
-        self.word_weight = word_weight
+        self.options = options
         self.register_buffer("centre", torch.zeros(dim))
         self.register_buffer("whitener", torch.eye(dim))
-        self.register_buffer("words", torch.zeros(num_words, dim))
+        self.register_buffer("clusters", torch.zeros(options.CLUSTERS, dim))
 
     def forward(self, features: Tensor) -> Tensor:
         """The backbone's (..., F) tokens, centred and of length 1."""
@@ -72,22 +71,27 @@ class FeatureSpace(nn.Module):
         """From the (..., K, F) means of (..., K) supports each.
 
         A mean of few supports holds much that is particular to them, so it is drawn towards the
-        words nearest to it, twice.
+        clusters nearest to it.
         """
-        counts = counts.clamp(min=1)[..., None].to(means)
+        options, counts = self.options, counts.clamp(min=1)[..., None].to(means)
+        pull, neighbours = (
+            options.CLUSTER_WEIGHT / counts,
+            min(options.NEIGHBOURS, options.CLUSTERS),
+        )
         means = means @ self.whitener
         directions = start = unit(means)
-        for _ in range(2):
-            nearest = (directions @ self.words.T).topk(min(NEIGHBOURS, len(self.words))).indices
-            directions = unit(start + self.word_weight / counts * unit(self.words[nearest].sum(-2)))
+        for _ in range(options.NEIGHBOUR_ROUNDS):
+            nearest = (directions @ self.clusters.T).topk(neighbours).indices
+            directions = unit(start + pull * unit(self.clusters[nearest].sum(-2)))
         # Other objects answer more weakly than the supports do, the more so the fewer those are.
-        level = (directions * means).sum(-1, keepdim=True).clamp(min=1e-2) / (1 + 0.4 / counts)
-        probes = OBJECT_LEVEL / level * directions @ self.whitener
+        level = (directions * means).sum(-1, keepdim=True).clamp(min=1e-2)
+        level = level / (1 + options.SUPPORT_BIAS / counts)
+        probes = options.OBJECT_LEVEL / level * directions @ self.whitener
         return Prototypes(probes, directions, counts[..., 0].rsqrt())
 
-    def familiarity(self, supports: Tensor) -> float:
-        """The mean cosine of (n, F) supports with their nearest words."""
-        return float((unit(supports @ self.whitener) @ self.words.T).amax(1).mean())
+    def domain_similarity(self, supports: Tensor) -> float:
+        """The mean cosine of (n, F) supports with their nearest clusters."""
+        return float((unit(supports @ self.whitener) @ self.clusters.T).amax(1).mean())
 
     def fit(self, images: Callable[[], Iterable[Tensor]]) -> None:
         """Take the statistics of the (S, F) tokens of `images`."""
@@ -96,7 +100,7 @@ class FeatureSpace(nn.Module):
             total += _standardised(features.to(total)).mean(0)
             num_images += 1
         self.centre.copy_(total / num_images)
-        count = max(SAMPLES_PER_IMAGE, 8 * len(self.words) // num_images)
+        count = max(SAMPLES_PER_IMAGE, 8 * len(self.clusters) // num_images)
         # Filled in place: small tensors kept between large ones would fragment the heap.
         plain, smooth = self.centre.new_empty(2, count * num_images, len(self.centre))
         generator = torch.Generator().manual_seed(0)
@@ -109,7 +113,7 @@ class FeatureSpace(nn.Module):
         values, vectors = torch.linalg.eigh(moments)
         self.whitener.copy_(vectors * values.rsqrt() @ vectors.T)
         whitened = unit(smooth @ self.whitener)
-        self.words.copy_(_cluster(whitened, len(self.words), generator))
+        self.clusters.copy_(_cluster(whitened, len(self.clusters), generator))
 
 
 def _standardised(features: Tensor) -> Tensor:

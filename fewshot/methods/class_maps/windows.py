@@ -3,9 +3,6 @@
 import torch
 from torch import Tensor
 
-# A crop reaches this many times as far as its box.
-CROP_SCALE = 2.0
-
 
 def _positions(size: int, like: Tensor) -> Tensor:
     return (torch.arange(size, device=like.device).to(like) + 0.5) / size
@@ -36,13 +33,15 @@ def inside(boxes: Tensor, grid: tuple[int, int]) -> Tensor:
     return _outer(*(_offsets(boxes, axis, size).abs() < 0.5 for axis, size in zip((1, 0), grid)))
 
 
-def crop_axis(boxes: Tensor, axis: int, size: int, cells: int) -> tuple[Tensor, Tensor]:
-    """Anti-aliased resampling along one axis into the cells of a crop around the box.
+def crop_axis(
+    boxes: Tensor, axis: int, size: int, cells: int, scale: float
+) -> tuple[Tensor, Tensor]:
+    """Anti-aliased resampling along one axis into the cells of a crop, `scale` times the box.
 
     Returns:
         (..., cells, size) weights, and the (..., cells) share of each cell that is in the image.
     """
-    step = boxes[..., axis + 2, None] * (CROP_SCALE / cells)
+    step = boxes[..., axis + 2, None] * (scale / cells)
     centres = boxes[..., axis, None] + step * cells * (_positions(cells, boxes) - 0.5)
     visible = (torch.minimum(centres, 1 - centres) / step + 0.5).clamp(0, 1)
     reach = (size * step).clamp(min=1)[..., None] / size

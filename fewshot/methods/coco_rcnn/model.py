@@ -7,6 +7,7 @@ from detectron2.config import CfgNode, configurable
 from detectron2.modeling import META_ARCH_REGISTRY
 from torch import Tensor, nn
 
+from dape_d2.config.checks import require_choice, require_not_negative, require_positive
 from dape_d2.data.dataset import Dataset
 from dape_d2.losses.overlap import iou_and_giou
 from dape_d2.modeling.detector import Batch, count_classes, in_name_order
@@ -30,6 +31,7 @@ class CoCoRCNN(SparseRCNN):
     """Sparse R-CNN with class encodings on its proposals and a loss that keeps heads consistent."""
 
     config_sections = ("SPARSE_RCNN", "COCO_RCNN")
+    test_keys = ("COCO_RCNN.ASSIGNMENT_SEED",)
     optional_parts = ("class_encodings.", "projectors.", "truth_projector.")
 
     @configurable
@@ -45,6 +47,13 @@ class CoCoRCNN(SparseRCNN):
             count = 1 if options.SHARED_PROJECTOR else len(self.heads)
             self.projectors = nn.ModuleList(xavier_linear(dim, out) for _ in range(count))
             self.truth_projector = xavier_linear(self.resolution**2 * dim, out)
+
+    @classmethod
+    def check_config(cls, cfg: CfgNode) -> None:
+        super().check_config(cfg)
+        require_positive(cfg, "COCO_RCNN.TEMPERATURE", "COCO_RCNN.PROJECTION_DIM")
+        require_not_negative(cfg, "COCO_RCNN.NEGATIVES")
+        require_choice(cfg, "COCO_RCNN.REGULARISER", list(REGULARISERS))
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:

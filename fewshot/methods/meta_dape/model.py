@@ -1,6 +1,7 @@
 """The Meta-DAPE meta-architecture. `episodes.py` defines the shapes."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,17 +11,18 @@ from detectron2.modeling import META_ARCH_REGISTRY
 from detectron2.structures import Instances
 from torch import Tensor, nn
 
+from dape_d2.config.checks import require_positive
 from dape_d2.data.dataset import Dataset
 from dape_d2.data.mapper import Mapper
 from dape_d2.losses import count_objects
 from dape_d2.modeling.dape import DAPE, Encoded
 from dape_d2.modeling.detector import Batch, count_classes, in_name_order, output_size
-from dape_d2.modeling.pooled_classifier import add_pooled_logits, normalised_tokens, pool_boxes
+from dape_d2.modeling.pooled_classifier import normalised_tokens, pool_boxes
 from dape_d2.utils.precision import autocast, widen
 from dape_d2.utils.progress import track
-from dape_d2.utils.structures import Targets
+from dape_d2.utils.structures import Predictions, Targets
 
-from ..supports import support_records
+from ..supports import EPISODE_KEYS, support_records
 from .episodes import SupportBank, draw_classes, group_classes, limit_targets
 from .layers import QuerySimilarity, SupportAttention, TokenSimilarity
 
@@ -32,7 +34,7 @@ class MetaDAPE(DAPE):
     Supports are pooled from the encoder's memory, or with a pooled classifier from the backbone.
     """
 
-    config_sections = ("META",)
+    config_sections = EPISODE_KEYS
     learns_without_steps = True
 
     @configurable
@@ -52,6 +54,11 @@ class MetaDAPE(DAPE):
         self.similarity = similarity
         self.ways = ways
         self.max_shots = max_shots
+
+    @classmethod
+    def check_config(cls, cfg: CfgNode) -> None:
+        super().check_config(cfg)
+        require_positive(cfg, *EPISODE_KEYS)
 
     @classmethod
     def from_config(cls, cfg: CfgNode, class_agnostic: bool = True) -> dict[str, Any]:
@@ -78,7 +85,7 @@ class MetaDAPE(DAPE):
         classes = draw_classes(targets, len(self.bank.prototypes), self.ways)
         supports, tokens = self.bank.draw(classes, self.max_shots), self._tokens(encoded)
         # Only now, so that an object is not its own support.
-        self.bank.push(_pool_objects(tokens, encoded, targets), targets)
+        self.bank.push(self._pool_objects(tokens, encoded, targets), targets)
         targets = limit_targets(targets, classes)
         decoded = self.decode(self.ask(encoded, tokens, classes, supports), targets)
         return self.box_losses(self.assign(decoded, targets, count_objects(inputs)), targets)
@@ -109,6 +116,7 @@ class MetaDAPE(DAPE):
 
     def ask(self, encoded: Encoded, tokens: Tensor, classes: Tensor, supports: Tensor) -> Encoded:
         """The batch, set to detect its (B, W) classes by their (B, W, F) supports."""
+        classify: Callable[[Predictions], Predictions]
         if self.pooled_classifier is None:
             classify = partial(self.similarity, supports=supports)
         else:
@@ -116,7 +124,7 @@ class MetaDAPE(DAPE):
             weight, bias = (p[classes] for p in self.pooled_classifier.parameters())
             probe = widen(tokens @ weight.mT[:, None].to(tokens)) + bias[:, None, None]
             class_map = self.similarity(tokens, supports) + probe
-            classify = partial(add_pooled_logits, class_map=class_map, pyramid=encoded.pyramid)
+            classify = self._pooled(class_map, encoded)
         return encoded._replace(
             classify=classify,
             context=lambda layer, x, _: self.support_attention[layer](x, supports),
@@ -138,7 +146,7 @@ class MetaDAPE(DAPE):
         for record in track(support_records(dataset), "Prototypes"):
             image = mapper(record)
             targets, encoded = self.targets([image]), self.encode([image])
-            pooled = _pool_objects(self._tokens(encoded), encoded, targets)
+            pooled = self._pool_objects(self._tokens(encoded), encoded, targets)
             for feature, label in zip(pooled[targets.valid], targets.classes[targets.valid]):
                 found[int(label)].append(feature)
         for index, features in found.items():
@@ -148,8 +156,7 @@ class MetaDAPE(DAPE):
         if cfg.SOLVER.MAX_ITER:  # steps moved the features and replaced the supports
             self.before_training(cfg, dataset)
 
-
-@torch.no_grad()
-def _pool_objects(tokens: Tensor, encoded: Encoded, targets: Targets) -> Tensor:
-    """The (B, G, F) features of the batch's objects."""
-    return pool_boxes(widen(tokens), targets.boxes, encoded.pyramid)
+    @torch.no_grad()
+    def _pool_objects(self, tokens: Tensor, encoded: Encoded, targets: Targets) -> Tensor:
+        """The (B, G, F) features of the batch's objects."""
+        return pool_boxes(widen(tokens), targets.boxes, encoded.pyramid, self.pooling_sigma)

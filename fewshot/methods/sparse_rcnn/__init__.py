@@ -1,6 +1,6 @@
 """Sparse R-CNN with plain fine-tuning, which is CoCo-RCNN's baseline."""
 
-from ..finetune import METHOD
+from .method import METHOD
 from .model import SparseRCNN
 
 __all__ = ["METHOD", "SparseRCNN"]

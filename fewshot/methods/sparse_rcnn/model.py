@@ -8,6 +8,7 @@ from detectron2.modeling import META_ARCH_REGISTRY
 from detectron2.structures import Instances
 from torch import Tensor, nn
 
+from dape_d2.config.checks import require_multiple, require_positive
 from dape_d2.losses import HungarianMatcher, SetCriterion, count_objects
 from dape_d2.modeling.detector import Batch, Detector, count_classes
 from dape_d2.modeling.neck import Neck
@@ -15,12 +16,9 @@ from dape_d2.modeling.roi_align import RoIAlign
 from dape_d2.modeling.selection import Selector
 from dape_d2.utils.precision import autocast
 from dape_d2.utils.structures import Predictions, Targets
-from dape_d2.weights.loading import FOREIGN_FORMATS
 
 from . import checkpoints
 from .head import Head
-
-FOREIGN_FORMATS.append(checkpoints)
 
 
 class Refined(NamedTuple):
@@ -35,6 +33,8 @@ class SparseRCNN(Detector):
     """Learned proposals, refined by a cascade of heads and matched one-to-one."""
 
     config_sections: tuple[str, ...] = ("SPARSE_RCNN",)
+    unread_keys = ("MODEL.DAPE", "MODEL.MASK_DAPE")
+    foreign_format = checkpoints
 
     @configurable
     def __init__(
@@ -65,6 +65,13 @@ class SparseRCNN(Detector):
         self.selector = selector
         self.matcher = HungarianMatcher(l1_on_corners=True)
         self.criterion = SetCriterion(class_weight=2, focal=True, alpha=0.25, l1_on_corners=True)
+
+    @classmethod
+    def check_config(cls, cfg: CfgNode) -> None:
+        super().check_config(cfg)
+        sizes = ("NUM_PROPOSALS", "NUM_HEADS", "DYNAMIC_DIM", "FFN_DIM", "RESOLUTION")
+        require_positive(cfg, *(f"SPARSE_RCNN.{key}" for key in (*sizes, "ATTENTION_HEADS")))
+        require_multiple(cfg, "SPARSE_RCNN.HIDDEN_DIM", 8, cfg.SPARSE_RCNN.ATTENTION_HEADS)
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from detectron2.config import CfgNode
 from detectron2.modeling import build_model
 
 from dape_d2.config import with_classes
+from dape_d2.config.checks import require_not_negative
 from dape_d2.data.dataset import Dataset
 from dape_d2.engine.trainer import MODEL_FOLDER
 from dape_d2.weights import load_weights, read_manifest, save_model
@@ -16,6 +17,18 @@ from ..method import Method
 
 
 class TFA(Method):
+    presets = "tfa"
+
+    def add_config(self, cfg: CfgNode) -> None:
+        tfa = cfg.TFA = CfgNode()
+        # Steps of the novel-only model that novel rows start from; with 0 they start at random.
+        tfa.NOVEL_FIRST_ITER = 0
+        tfa.NOVEL_FIRST_LR = 0.01
+        tfa.COSINE_SCALE = 20.0
+
+    def check_config(self, cfg: CfgNode) -> None:
+        require_not_negative(cfg, "TFA")
+
     def adapt(self, cfg: CfgNode, base_model: Path, shots: Dataset) -> None:
         scratch = Path(cfg.OUTPUT_DIR, "novel")
         if cfg.TFA.NOVEL_FIRST_ITER:

@@ -18,11 +18,9 @@ from torch.nn import functional as F
 from dape_d2.modeling.detector import Batch, Detector, count_classes, output_size
 from dape_d2.utils.errors import DapeError
 from dape_d2.utils.precision import autocast, widen
-from dape_d2.weights.loading import FOREIGN_FORMATS
 
 from . import checkpoints, sampling  # noqa: F401
 
-FOREIGN_FORMATS.append(checkpoints)
 # Detectron2's anchor generator causes it.
 warnings.filterwarnings("ignore", message="torch.meshgrid: in an upcoming release")
 PREDICTOR = "roi_heads.box_predictor."
@@ -31,6 +29,9 @@ PREDICTOR = "roi_heads.box_predictor."
 @META_ARCH_REGISTRY.register()
 class FasterRCNN(Detector):
     """With a linear classifier: the base model, and "TFA w/ fc"."""
+
+    unread_keys = ("MODEL.DAPE", "MODEL.MASK_DAPE")
+    foreign_format = checkpoints
 
     @configurable
     def __init__(self, *, proposal_generator: nn.Module, roi_heads: Any, **common: Any) -> None:
@@ -89,7 +90,7 @@ class FasterRCNN(Detector):
 class CosineClassifier(nn.Linear):
     """`scale` times the cosine of a feature and each row."""
 
-    def __init__(self, dim: int, rows: int, scale: float = 20.0) -> None:
+    def __init__(self, dim: int, rows: int, scale: float) -> None:
         super().__init__(dim, rows, bias=False)
         nn.init.normal_(self.weight, std=0.01)
         self.scale = scale
@@ -110,11 +111,13 @@ def _unit(x: Tensor) -> Tensor:
 class CosineFasterRCNN(FasterRCNN):
     """ "TFA w/ cos". It starts from a linear classifier's rows, and drops their biases."""
 
+    config_sections = ("TFA.COSINE_SCALE",)
     optional_parts = ("cls_score.bias",)
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
         parts = super().from_config(cfg)
         predictor = parts["roi_heads"].box_predictor
-        predictor.cls_score = CosineClassifier(*predictor.cls_score.weight.shape[::-1])
+        rows, dim = predictor.cls_score.weight.shape
+        predictor.cls_score = CosineClassifier(dim, rows, cfg.TFA.COSINE_SCALE)
         return parts

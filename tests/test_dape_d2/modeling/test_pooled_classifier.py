@@ -15,7 +15,7 @@ def test_equals_a_probe_on_features_pooled_box_by_box_without_padding():
     features = torch.randn(2, 6, 12, 16, dtype=torch.float64)
     pyramid = Pyramid.of([(12, 16)], sizes, (12, 16), features)
     agnostic = Predictions(torch.randn(2, 2, 5, 1, dtype=torch.float64), random_boxes(2, 2, 5))
-    actual = add_pooled_logits(agnostic, classifier(features), pyramid).logits
+    actual = add_pooled_logits(agnostic, classifier(features), pyramid, 0.25).logits
 
     for index in itertools.product(range(2), range(2), range(5)):
         (height, width), (x, y, w, h) = sizes[index[1]], agnostic.boxes[index]

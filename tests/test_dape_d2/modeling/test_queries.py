@@ -66,7 +66,7 @@ def test_selection_puts_duplicates_after_distinct_boxes_and_invalid_tokens_last(
 
     def select(count, nms_thresh):
         options = {"dim": 8, "num_classes": 1, "anchor_size": 0.1}
-        stage = FirstStage(num_proposals=count, nms_thresh=nms_thresh, **options)
+        stage = FirstStage(num_proposals=count, nms_thresh=nms_thresh, nms_candidates=4, **options)
         return stage.select(dense)[0].tolist()
 
     assert select(2, 0.8) == [2, 3]

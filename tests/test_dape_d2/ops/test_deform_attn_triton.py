@@ -6,13 +6,14 @@ import sys
 
 import pytest
 import torch
+from builders import DEVICE
 from torch.testing import assert_close
 
 from dape_d2.ops import deform_attn, deform_attn_reference
-from dape_d2.ops.deform_attn import KERNELS
+from dape_d2.ops.deform_attn import KERNELS, _triton_kernels
 
 pytest.importorskip("triton")
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+pytestmark = pytest.mark.device
 SHAPES = [(5, 7), (1, 3)]
 
 COMPILE = """
@@ -33,10 +34,16 @@ for dtype, backward in [("fp32", False), ("bf16", True), ("fp16", False)]:
 
 @pytest.mark.parametrize(
     ("dtype", "dim", "queries"),
-    [(torch.float32, 32, 40), (torch.float32, 5, 1), (torch.bfloat16, 8, 9), (torch.float16, 8, 9)],
+    [
+        (torch.float32, 32, 40),
+        (torch.float32, 5, 1),
+        (torch.float32, 256, 9),
+        (torch.bfloat16, 8, 9),
+        (torch.float16, 8, 9),
+    ],
 )
 def test_kernels_match_the_reference_in_value_and_gradient(dtype, dim, queries, monkeypatch):
-    monkeypatch.setitem(KERNELS, "cpu", KERNELS["cuda"])
+    monkeypatch.setitem(KERNELS, DEVICE, _triton_kernels)
     layout = (2, queries, 2, len(SHAPES), 2)
     value = torch.randn(2, 38, 2, dim).to(dtype)
     inputs = [value, 1.6 * torch.rand(*layout, 2) - 0.3, torch.rand(layout)]
@@ -56,7 +63,7 @@ def test_kernels_match_the_reference_in_value_and_gradient(dtype, dim, queries, 
 
 
 def test_wild_locations_read_as_zero(monkeypatch):
-    monkeypatch.setitem(KERNELS, "cpu", KERNELS["cuda"])
+    monkeypatch.setitem(KERNELS, DEVICE, _triton_kernels)
     locations = torch.tensor([torch.nan, torch.inf, -torch.inf, 1e30, 0.5], device=DEVICE)
     locations = locations.view(1, 5, 1, 1, 1, 1).expand(1, 5, 1, 1, 1, 2)
     value, weights = torch.ones(1, 4, 1, 2, device=DEVICE), torch.ones(1, 5, 1, 1, 1, device=DEVICE)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -11,9 +13,10 @@ from PIL import Image
 from dape_d2 import DapeError
 from dape_d2.data.mapper import Mapper
 from dape_d2.predict.predictor import Predictor
-from dape_d2.predict.tiling import MAX_TILES, OVERLAP, merge, plan_windows
+from dape_d2.predict.tiling import Tiling
 from fewshot import load_model_config
 
+TILING = Tiling.from_config(config())
 OBJECTS = [("blue", 250, (100, 10, 150, 40)), ("red", 130, (5, 50, 45, 90))]
 SMALL_TFA = [
     *("MODEL.TIMM.PRETRAINED", False, "MODEL.RPN.POST_NMS_TOPK_TEST", 20),
@@ -77,12 +80,12 @@ def test_files_images_and_arrays_give_the_same_named_boxes(tmp_path):
 
 @given(st.integers(1, 12_000), st.integers(1, 12_000), st.integers(64, 2000), st.randoms())
 def test_a_small_object_is_whole_in_one_of_few_tiles(height, width, tile_size, random):
-    whole, *tiles = plan_windows(height, width, tile_size)
+    whole, *tiles = replace(TILING, size=tile_size).windows(height, width)
     assert whole == (0, 0, width, height)
     assert bool(tiles) == (max(height, width) > 2.5 * tile_size)
-    assert len(tiles) < 1.5 * MAX_TILES
+    assert len(tiles) < 1.5 * TILING.max_count
     assert all(0 <= x0 < x1 <= width and 0 <= y0 < y1 <= height for x0, y0, x1, y1 in tiles)
-    w, h = (min(side, int(OVERLAP * tile_size) - 1) for side in (width, height))
+    w, h = (min(side, int(TILING.overlap * tile_size) - 1) for side in (width, height))
     x, y = random.randint(0, width - w), random.randint(0, height - h)
     holders = [t for t in tiles if t[0] <= x <= t[2] - w and t[1] <= y <= t[3] - h]
     assert holders or not tiles
@@ -117,7 +120,7 @@ def test_a_tile_within_an_object_adds_no_fragment_but_keeps_other_classes():
 
     whole = found([[50, 50, 350, 350]], [0.9], [0])
     tile = found([[120, 120, 180, 180]] * 2, [0.6, 0.5], [0, 1])
-    merged = merge([whole, tile], [(0, 0, 400, 400), (100, 100, 200, 200)])
+    merged = TILING.merge([whole, tile], [(0, 0, 400, 400), (100, 100, 200, 200)])
     assert merged.scores.tolist() == pytest.approx([0.9, 0.5])
 
 

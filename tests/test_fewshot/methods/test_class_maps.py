@@ -12,18 +12,17 @@ from dape_d2.data.dataset import Dataset
 from dape_d2.utils.structures import Predictions, Targets, cxcywh_to_xyxy
 from dape_d2.weights import load_weights, save_model
 from fewshot.methods.class_maps.bank import (
-    BANK_SIZE,
     ExemplarBank,
     bank_records,
     pool_supports,
 )
 from fewshot.methods.class_maps.encoder import survivors
 from fewshot.methods.class_maps.episodes import mirror_and_pad, targets_of_pairs
-from fewshot.methods.class_maps.losses import Doubt, query_losses, vote_losses
+from fewshot.methods.class_maps.losses import IgnoreRegions, query_losses, vote_losses
 from fewshot.methods.class_maps.space import WHITENING, FeatureSpace
 from fewshot.methods.class_maps.windows import crop_axis, inside
 
-GRID = (8, 8)
+GRID, BANK_SIZE = (8, 8), 64
 LEFT, RIGHT = [0.25, 0.5, 0.25, 0.5], [0.75, 0.5, 0.25, 0.5]
 
 
@@ -41,7 +40,7 @@ def test_fixed_shape_nms_equals_torchvisions(seed, count):
 
 def test_a_crop_reads_the_map_at_its_cells_and_zero_beyond_the_image():
     ramp = (torch.arange(100) + 0.5) / 100
-    weights, visible = crop_axis(torch.tensor([0.8, 0.5, 0.25, 0.1]), 0, 100, cells=10)
+    weights, visible = crop_axis(torch.tensor([0.8, 0.5, 0.25, 0.1]), 0, 100, cells=10, scale=2)
     assert_close(visible, torch.tensor([1.0] * 9 + [0.0]), atol=1e-5, rtol=0)
     assert_close((weights @ ramp)[:8], 0.575 + 0.05 * torch.arange(8))
     assert (weights @ ramp)[9].abs() < 1e-5
@@ -54,7 +53,7 @@ def test_a_box_smaller_than_a_token_still_holds_one():
 def test_whitening_inverts_the_tokens_second_moment():
     # One token an image, repeated, so that every sample is known.
     tokens = torch.randn(200, 6) * torch.tensor([5, 1, 1, 1, 1, 0.2]) + 2
-    space = FeatureSpace(6, num_words=4, word_weight=0)
+    space = FeatureSpace(6, config("CLASS_MAPS.CLUSTERS", 4).CLASS_MAPS)
     space.fit(lambda: (token.expand(3, 6) for token in tokens))
     plain = F.layer_norm(tokens.double(), (6,)).numpy()
     centred = plain - plain.mean(0)
@@ -63,9 +62,9 @@ def test_whitening_inverts_the_tokens_second_moment():
     assert np.allclose(space.whitener @ space.whitener, expected, atol=1e-5)
 
 
-def test_words_draw_a_single_support_more_than_a_mean_of_many():
-    space = FeatureSpace(2, num_words=1, word_weight=2)
-    space.words[0, 0] = 1
+def test_clusters_draw_a_single_support_more_than_a_mean_of_many():
+    space = FeatureSpace(2, config("CLASS_MAPS.CLUSTERS", 1).CLASS_MAPS)
+    space.clusters[0, 0] = 1
     means = torch.tensor([[0.0, 0.5]] * 2)
     directions = space.prototypes(means, torch.tensor([1, 50])).directions
     assert_close(directions, F.normalize(torch.tensor([[2.0, 1.0], [0.04, 1.0]]), dim=1))
@@ -75,13 +74,13 @@ def test_a_support_is_its_object_less_some_background_even_beside_its_twin():
     tokens = torch.tensor([0.0, 1.0]).repeat(8, 8, 1)
     for box in (LEFT, RIGHT):
         tokens[inside(torch.tensor(box), GRID).view(GRID)] = torch.tensor([1.0, 0.0])
-    ((own, background),) = pool_supports(tokens, torch.tensor([LEFT]))
+    ((own, background),) = pool_supports(tokens, torch.tensor([LEFT]), 0.3)
     assert own > 0.99
     assert -0.3 < background < -0.2
 
 
 def test_an_image_is_not_its_own_support_unless_it_is_the_only_one():
-    bank = ExemplarBank(2, dim=1)
+    bank = ExemplarBank(2, dim=1, size=BANK_SIZE)
     bank.add(torch.tensor([[1.0], [3.0], [7.0]]), torch.tensor([0, 0, 1]), source=11)
     bank.add(torch.tensor([[8.0]]), torch.tensor([0]), source=12)
     means, counts = bank.draw([[11], [12, 99], [13]], max_shots=0)
@@ -90,7 +89,7 @@ def test_an_image_is_not_its_own_support_unless_it_is_the_only_one():
 
 
 def test_base_training_draws_every_number_of_shots_and_all():
-    bank = ExemplarBank(1, dim=1)
+    bank = ExemplarBank(1, dim=1, size=BANK_SIZE)
     bank.add(torch.ones(20, 1), torch.zeros(20, dtype=torch.int64), source=1)
     means, counts = bank.draw([[2]] * 500, max_shots=5)
     assert set(counts.flatten().tolist()) == {1, 2, 3, 4, 5, 20}
@@ -99,7 +98,7 @@ def test_base_training_draws_every_number_of_shots_and_all():
 
 def test_supports_come_from_as_many_images_as_possible():
     crowded = [{"annotations": [{"category_id": 0}] * 5}] * (BANK_SIZE - 2)
-    records = bank_records(Dataset(("a",), crowded), [0])
+    records = bank_records(Dataset(("a",), crowded), [0], BANK_SIZE)
     assert [len(r["annotations"]) for r in records] == [2, 2] + [1] * (BANK_SIZE - 4)
 
 
@@ -121,27 +120,27 @@ def test_boxes_follow_their_tokens_through_mirroring_and_padding():
     assert torch.equal(inside(moved.boxes[:7, 0], (10, 16)), tokens[:7].flatten(1) > 0)
 
 
-@pytest.mark.parametrize("doubting", [False, True])
-def test_an_unlabelled_look_alike_is_background_only_without_doubt(doubting):
+@pytest.mark.parametrize("ignoring", [False, True])
+def test_an_unlabelled_look_alike_is_background_only_outside_ignore_regions(ignoring):
     targets, twin = one_object(LEFT), inside(torch.tensor(RIGHT), GRID)
     like = inside(torch.tensor([LEFT, RIGHT]), GRID).any(0)
-    doubt = Doubt(like[None].float() - 0.5, targets) if doubting else None
+    regions = IgnoreRegions(like[None].float() - 0.5, targets) if ignoring else None
     votes = torch.zeros(1, 64, 1, requires_grad=True)
     dense = Predictions(votes, torch.tensor(LEFT).expand(1, 64, 4))
-    vote_losses(dense, targets, GRID, doubt)["loss_class_first"].backward()
-    assert (votes.grad[0, twin] == 0).all() == doubting
+    vote_losses(dense, targets, GRID, regions)["loss_class_first"].backward()
+    assert (votes.grad[0, twin] == 0).all() == ignoring
     assert (votes.grad[0, ~like] > 0).all()
 
     boxes = torch.tensor([[LEFT, RIGHT, [0.5, 0.1, 0.2, 0.1], [0.25, 0.4, 0.25, 0.125]]])
     logits = torch.zeros(1, 1, 4, 1, requires_grad=True)
-    losses = query_losses(Predictions(logits, boxes[None]), boxes, targets, GRID, doubt)
+    losses = query_losses(Predictions(logits, boxes[None]), boxes, targets, GRID, regions)
     losses["loss_class"].backward()
     # The object, its twin, background, and a fragment of the object.
-    assert logits.grad.flatten().sign().tolist() == [-1, 0 if doubting else 1, 1, 1]
+    assert logits.grad.flatten().sign().tolist() == [-1, 0 if ignoring else 1, 1, 1]
 
 
 def test_detections_depend_neither_on_the_order_of_classes_nor_on_the_batch(shapes, tmp_path):
-    cfg = config(*SMALL_MAPS, name="fewshot/meta-dape_lite.yaml", classes=shapes.classes)
+    cfg = config(*SMALL_MAPS, name="fewshot/class-maps_lite.yaml", classes=shapes.classes)
     model, image = random_model(cfg), image_input(64, 96)
     with torch.no_grad():
         model.before_training(cfg, shapes)

@@ -6,6 +6,7 @@ from scipy.ndimage import find_objects, label
 
 from dape_d2.data.dataset import Dataset, make_annotation, xyxy
 from dape_d2.data.mapper import Mapper
+from dape_d2.predict.tiling import Tiling
 from dape_d2.utils.files import cache_root
 from fewshot.methods.class_maps.bank import bank_records
 from fewshot.methods.class_maps.mosaics import make_mosaics, with_mosaics
@@ -23,13 +24,15 @@ def dataset(tmp_path):
 
 def lite(*overrides):
     few = ("ADAPT.MOSAIC_MEGAPIXELS", 0.1)
-    return config(*SMALL_MAPS, *few, *overrides, name="fewshot/meta-dape_lite.yaml")
+    return config(*SMALL_MAPS, *few, *overrides, name="fewshot/class-maps_lite.yaml")
 
 
 @pytest.mark.parametrize(("tile", "zoom"), [(900, 0.5), (300, 1.5)])
 def test_boxes_frame_their_pixels_at_the_scale_of_prediction(dataset, tmp_path, tile, zoom):
     boxes = []
-    for mosaic in make_mosaics(dataset, 8, (450, 340), tmp_path, tile, turned_share=1):
+    for mosaic in make_mosaics(
+        dataset, 8, (450, 340), tmp_path, Tiling.from_config(lite(), tile), turned_share=1
+    ):
         bright = np.array(Image.open(mosaic["file_name"]))[..., 0] > 100
         spots = [(x.start, y.start, x.stop, y.stop) for y, x in find_objects(label(bright)[0])]
         own = np.array([xyxy(annotation) for annotation in mosaic["annotations"]])
@@ -43,7 +46,7 @@ def test_boxes_frame_their_pixels_at_the_scale_of_prediction(dataset, tmp_path, 
 
 @pytest.mark.parametrize(("tile", "suffixes"), [(0, {"png"}), (100, {"bmp"})])
 def test_supports_come_from_mosaics_only_for_tiled_images(dataset, tmp_path, tile, suffixes):
-    supports = bank_records(with_mosaics(dataset, lite("TEST.TILE_SIZE", tile), tmp_path), [0])
+    supports = bank_records(with_mosaics(dataset, lite("TEST.TILE_SIZE", tile), tmp_path), [0], 64)
     assert {record["file_name"][-3:] for record in supports} == suffixes
     assert {record["image_id"] for record in supports} == {1}
 

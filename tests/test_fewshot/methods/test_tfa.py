@@ -42,7 +42,7 @@ def test_surgery_moves_class_rows_and_keeps_the_background_last(architecture, tm
 
 @pytest.mark.parametrize("training", [False, True])
 def test_cosine_classifier(training):
-    classifier, x = CosineClassifier(64, 3).train(training), torch.randn(5, 64)
+    classifier, x = CosineClassifier(64, 3, 20).train(training), torch.randn(5, 64)
     expected = 20 * torch.cosine_similarity(x[:, None], classifier.weight[None], dim=-1)
     assert_close(classifier(x), expected, atol=2e-3, rtol=0)
 

@@ -1,5 +1,5 @@
 # The lite recipe on DINOv2-B, with a third more tokens along each side.
-_BASE_: meta-dape_lite.yaml
+_BASE_: class-maps_lite.yaml
 MODEL:
   TIMM:
     NAME: vit_base_patch14_dinov2.lvd142m

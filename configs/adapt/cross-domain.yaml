@@ -1,8 +1,8 @@
 # `dape adapt` on other kinds of image, or on many boxes: the whole head is trained.
-_BASE_: familiar.yaml
-META:
-  # The words are those of everyday photos.
-  WORD_WEIGHT: 0.0
+_BASE_: in-domain.yaml
+CLASS_MAPS:
+  # The clusters are those of everyday photos.
+  CLUSTER_WEIGHT: 0.0
 ADAPT:
   # Such images all look somewhat like each of their classes.
   DOUBT_LEVEL: 0.3

@@ -1,0 +1,88 @@
+"""The method's keys. The docs' glossary defines their terms."""
+
+from detectron2.config import CfgNode
+
+from dape_d2.config.checks import numbers, require_lists, require_not_negative, require_positive
+
+from ..supports import EPISODE_KEYS, add_episode_config
+
+SECTIONS = ("CLASS_MAPS", *EPISODE_KEYS, "META.TEST_WAYS", "META.BLIND_SHARE")
+# From format version 1.
+RENAMED = {
+    "MetaDAPEOnMaps": "ClassMaps",
+    "META.ON_SHOTS": "CLASS_MAPS.ON_SHOTS",
+    "META.STEM_DIM": "CLASS_MAPS.STEM_DIM",
+    "META.WORDS": "CLASS_MAPS.CLUSTERS",
+    "META.WORD_WEIGHT": "CLASS_MAPS.CLUSTER_WEIGHT",
+    "space.words": "space.clusters",
+}
+
+
+def add_class_maps_config(cfg: CfgNode) -> None:
+    add_episode_config(cfg)
+    # An image is searched for this many of its likeliest classes.
+    cfg.META.TEST_WAYS = 4
+    # Appearance dropout: in base training, this share of classes must be found from maps alone.
+    cfg.META.BLIND_SHARE = 0.3
+
+    adapt = cfg.ADAPT
+    # The base model's classes keep their supports, and are not trained.
+    adapt.KEEP_KNOWN = False
+    # Classes that each image is asked for.
+    adapt.WAYS = 2
+    # What reaches this level in a class map is an ignore region; 0 trusts the labels.
+    adapt.DOUBT_LEVEL = 0.15
+    # How much of mosaics to add to the shots' images.
+    adapt.MOSAIC_MEGAPIXELS = 0.0
+    # The share of their pieces that may be turned on their side or head.
+    adapt.MOSAIC_TURNS = 0.0
+
+    maps = cfg.CLASS_MAPS = CfgNode()
+    # Set by the method while it trains on shots.
+    maps.ON_SHOTS = False
+    maps.STEM_DIM = 32
+    # Clusters of the training images' tokens, and how far they draw a single support to them.
+    maps.CLUSTERS = 2048
+    maps.CLUSTER_WEIGHT = 2.0
+
+    # Models of format version 1 do not hold the rest, so a new default needs a migration.
+    # A prototype is drawn towards this many clusters, this many times.
+    maps.NEIGHBOURS = 6
+    maps.NEIGHBOUR_ROUNDS = 2
+    # Supports a class, and the share of an object's surroundings that is taken off its support.
+    maps.BANK_SIZE = 64
+    maps.CONTEXT_SHARE = 0.3
+    # What a class map reads on a typical object, and the share more on a class's only support.
+    maps.OBJECT_LEVEL = 0.4
+    maps.SUPPORT_BIAS = 0.4
+    # The inverse temperature of comparisons within the maps, and the level of an absent rival.
+    maps.SHARPNESS = 20.0
+    maps.RIVAL_FLOOR = 0.15
+    # Factors that bring each input of the network to about unit size.
+    maps.MAP_GAINS = [5.0, 5.0, 4.5, 3.0, 2.0, 2.0, 5.0, 1.0]
+    maps.CROP_GAINS = [2.0, 3.0, 10.0]
+    maps.COSINE_OFFSET = 4.0
+    # A crop has this many cells a side, and reaches this many times as far as its box.
+    maps.CROP_CELLS = 10
+    maps.CROP_SCALE = 2.0
+    # A box's content is pooled under a Gaussian of this fraction of its side.
+    maps.CONTENT_SIGMA = 0.25
+    # In tokens, so that nothing depends on the size of the image.
+    maps.ANCHOR_SIDE = 6.0
+    # NMS among the first stage's votes, of which it looks at this many for each query.
+    maps.PROPOSAL_NMS_THRESH = 0.6
+    maps.NMS_CANDIDATES = 6
+    # How long a chain of overlapping boxes NMS resolves.
+    maps.NMS_ROUNDS = 3
+    # A detection's box is the mean of those that overlap it this much.
+    maps.VOTING_IOU = 0.6
+
+
+def check_model_config(cfg: CfgNode) -> None:
+    counts = ("STEM_DIM", "CLUSTERS", "NEIGHBOURS", "BANK_SIZE", "CROP_CELLS", "NMS_CANDIDATES")
+    sizes = ("CROP_SCALE", "CONTENT_SIGMA", "ANCHOR_SIDE", "OBJECT_LEVEL")
+    require_positive(cfg, *EPISODE_KEYS, "META.TEST_WAYS")
+    require_positive(cfg, *(f"CLASS_MAPS.{key}" for key in (*counts, *sizes)))
+    require_not_negative(cfg, "CLASS_MAPS")
+    for key, count in (("CLASS_MAPS.MAP_GAINS", 8), ("CLASS_MAPS.CROP_GAINS", 3)):
+        require_lists(cfg, {key: numbers(count)})
