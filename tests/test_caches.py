@@ -13,6 +13,7 @@ import torch
 from builders import SMALL_VIT, config
 from safetensors.torch import save_file
 
+from dape_d2 import DapeError
 from dape_d2.data.mapper import Mapper
 from dape_d2.modeling.backbones import create_timm_model
 from dape_d2.utils.files import cache_root
@@ -59,6 +60,16 @@ def test_features_leave_the_last_of_a_disk_alone(shapes, monkeypatch):
     assert not any(cache_root().glob("features/*"))
     assert features().equal(uncached)
     assert any(cache_root().glob("features/*"))
+
+
+def test_dinov2_is_asked_for_at_the_revision_that_models_were_trained_on(tmp_path, monkeypatch):
+    def download(*_, revision=None, **__):
+        raise ConnectionError(f"no {revision}")
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(timm.models._hub, "hf_hub_download", download)
+    with pytest.raises(DapeError, match="no 4610ca14"):
+        create_timm_model("vit_small_patch14_dinov2.lvd142m", pretrained=True, file="", depth=1)
 
 
 def test_downloaded_weights_load_without_asking_the_hub(tmp_path, monkeypatch):

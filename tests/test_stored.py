@@ -51,12 +51,18 @@ def test_a_model_from_adapt_detects_what_it_did_and_is_saved_with_its_constants(
     ImageDraw.Draw(image).polygon([(90, 100), (140, 100), (115, 55)], (55, 90, 225))
     names, scores, *box = zip(*json.loads((FOLDER / "adapt_detections.json").read_text()))
     backbone = ["MODEL.TIMM.FILE", FOLDER / "adapt_backbone.safetensors"]
+    # It gave one object under several classes, and had no more queries for a crowd.
+    as_then = ["TEST.CROSS_CLASS_NMS_THRESH", 1, "CLASS_MAPS.FIXED_LIMITS", True]
     fewshot.load(FOLDER / "adapt", [*FP32, *backbone]).save(tmp_path)
     for folder in (FOLDER / "adapt", tmp_path):
-        found = fewshot.load(folder, [*FP32, *backbone]).predict(image, 0)[: len(names)]
+        found = fewshot.load(folder, [*FP32, *backbone, *as_then]).predict(image, 0)[: len(names)]
         assert tuple(found.pred_names) == names
         assert np.allclose(found.scores, scores, atol=1e-4)
         assert np.allclose(found.pred_boxes.tensor.T, box, atol=0.02)
+    now = fewshot.load(FOLDER / "adapt", [*FP32, *backbone])
+    assert now.predict(image).pred_names.count("red disc") == 1
+    assert not {"red square", "red triangle"} & {*now.predict(image).pred_names}
+    assert not now.cfg.TEST.TILES.ALWAYS
     saved = yaml.safe_load((tmp_path / "config.yaml").read_text())
     assert saved["MODEL"]["META_ARCHITECTURE"] == "ClassMaps"
     assert (saved["CLASS_MAPS"]["CLUSTERS"], saved["CLASS_MAPS"]["VOTING_IOU"]) == (16, 0.6)

@@ -19,11 +19,11 @@ def adapt(
         list[str] | None, Argument(metavar="[KEY VALUE]...", help="Config overrides.")
     ] = None,
     shots: Annotated[
-        int | None, Option(min=1, help="Learn from this many boxes a class, not from all.")
+        int | None, Option(min=1, help="Learn from at most this many boxes a class.")
     ] = None,
     seed: Annotated[int, Option(min=0)] = 0,
     base: Annotated[
-        Path | None, Option(help="A model to add the new classes to. It keeps its own.")
+        Path | None, Option(help="A model to go on from. It keeps its classes.")
     ] = None,
     images: Images = None,
     part: Annotated[str, Option(help="Of data that has train, val and test parts.")] = "train",
@@ -31,13 +31,17 @@ def adapt(
     """Train a detector of your own classes."""
     with command():
         import fewshot
-        from dape_d2.utils.files import require_new
 
-        require_new(out, folder=True)
-        model = fewshot.adapt(
-            data, shots, seed=seed, images=images, part=part, base=base, overrides=overrides or []
+        fewshot.adapt(
+            data,
+            shots,
+            seed=seed,
+            images=images,
+            part=part,
+            base=base,
+            overrides=overrides or [],
+            out=out,
         )
-        model.save(out)
         logger.info("Saved %s. Try it with: dape predict %s IMAGE... --out DIR", out, out)
 
 

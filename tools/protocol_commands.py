@@ -4,7 +4,7 @@ import json
 import logging
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Option
 
@@ -184,6 +184,9 @@ def table(
     versus: Annotated[
         str | None, Option(metavar="METHOD|FOLDER", help="Show paired differences from these runs.")
     ] = None,
+    interval: Annotated[
+        Literal["student", "tfa"], Option(help="Student's 95% interval, or the published formula.")
+    ] = "student",
     plot_shots: Annotated[
         Path | None, Option(help="A new picture of the score against K.", callback=check_picture)
     ] = None,
@@ -194,6 +197,8 @@ def table(
     """Print the tables of finished runs, and draw their plots."""
     if plot_shots and plot_shots == plot_seeds:
         raise BadParameter("--plot-shots and --plot-seeds need a file each.")
+    if versus and interval != "student":
+        raise BadParameter("Differences have Student's interval; drop --interval or --versus.")
     if published and versus:
         raise BadParameter("Published figures have no seeds to pair; drop --published or --versus.")
     with command(models=False):
@@ -211,7 +216,7 @@ def table(
             named = [outcome for outcome in outcomes if outcome.conditions.method == versus]
             rows = differences(outcomes, named or read_outcomes([Path(versus)]))
         else:
-            rows = aggregate(outcomes)
+            rows = aggregate(outcomes, interval)
         if published:
             rows += (more := published_rows(rows))
             if not more:

@@ -1,13 +1,11 @@
 # `dape adapt` on a few boxes of things that the base model's images show: only filters are trained.
-# fewshot/own_data/settings.py adds the images' size and the number of queries.
+# fewshot/own_data/settings.py adds the images' size, and the numbers of queries and detections.
 _BASE_: ../fewshot/class-maps_lite.yaml
 META:
   TEST_WAYS: 10
 SOLVER:
-  CHECKPOINT_PERIOD: 100000
+  CHECKPOINT_PERIOD: 50
 ADAPT:
   # A class of the user's is learned afresh, whatever its name.
   KEEP_KNOWN: false
   MOSAIC_MEGAPIXELS: 6.0
-TEST:
-  DETECTIONS_PER_IMAGE: 300

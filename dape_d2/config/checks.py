@@ -80,6 +80,7 @@ LISTS: dict[str, ListRule] = {
     "MODEL.TIMM.OUT_INDICES": (lambda v: bool(v) and _all(int, v), "one or more indices"),
     "SOLVER.STEPS": (lambda v: _all(int | float, v), "iterations"),
     "SOLVER.LR_FACTORS": FACTORS,
+    "TEST.COINCIDING_CLASSES": (lambda v: all(_all(str, p) and len(p) == 2 for p in v), "pairs"),
 }
 
 logger = logging.getLogger(__name__)

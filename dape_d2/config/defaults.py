@@ -90,6 +90,10 @@ def add_dape_config(cfg: CfgNode) -> None:
     cfg.TEST.IMS_PER_BATCH = 1
     # Not in the paper: per-class NMS on the detections, for short schedules. 1.0 turns it off.
     cfg.TEST.NMS_THRESH = 1.0
+    # In prediction, boxes of two classes that overlap more than this are one object, unless the
+    # two are listed here as a pair of names. 1.0 turns it off.
+    cfg.TEST.CROSS_CLASS_NMS_THRESH = 0.7
+    cfg.TEST.COINCIDING_CLASSES = []
     # Prediction reports detections from this score on. Scoring always takes them all.
     cfg.TEST.SCORE_THRESH = 0.3
     # The long side in pixels of the photos that the model learned from, before any resizing.
@@ -97,6 +101,10 @@ def add_dape_config(cfg: CfgNode) -> None:
     cfg.TEST.TILE_SIZE = 0
 
     tiles = cfg.TEST.TILES = CfgNode()
+    # Off, or without a TILE_SIZE, tiles count only where they show objects more clearly than the
+    # whole image does, by this much in score.
+    tiles.ALWAYS = True
+    tiles.MIN_GAIN = 0.1
     # An image is tiled if its long side exceeds this many tiles.
     tiles.MIN_ACROSS = 2.5
     # Tiles grow until there are no more than this.

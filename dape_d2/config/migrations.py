@@ -12,5 +12,7 @@ def migrate_config(settings: dict[str, Any]) -> None:
         for key, value in flatten(settings).items():
             if key in model.renamed:
                 put(settings, model.renamed[key], pop(settings, key))
-            elif key.endswith("META_ARCHITECTURE") and isinstance(value, str):
-                put(settings, key, model.renamed.get(value, value))
+            elif key.endswith("META_ARCHITECTURE") and str(value) in model.renamed:
+                put(settings, key, model.renamed[value])
+                for missing in model.former_defaults.keys() - flatten(settings):
+                    put(settings, missing, model.former_defaults[missing])

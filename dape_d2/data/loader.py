@@ -2,6 +2,8 @@
 
 import itertools
 import os
+import signal
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +19,8 @@ from ..utils.progress import track
 from .dataset import Record
 from .mapper import Mapper
 
+# A record with this flag is known to show no object, and is trained on although it has no box.
+NEGATIVE = "negative"
 # A record's index and the seed of its augmentation.
 Draw = tuple[int, Sequence[int]]
 
@@ -71,15 +75,29 @@ def _or_raise(batch: list[Any]) -> list[Record]:
     return batch
 
 
+def _leave_signals_to_parent(_: int) -> None:
+    """A forked worker inherits the handler with which a Slurm job requeues itself."""
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+
+
 def _load(cfg: CfgNode, records: Sequence[Record], mapper: Mapper, **options: Any) -> Iterator[Any]:
     # A cache miss runs the backbone, which lives in this process.
     workers = 0 if mapper.cache else min(cfg.DATALOADER.NUM_WORKERS, os.cpu_count() or 1)
+    if workers and sys.platform == "linux":
+        # By default each worker would import PyTorch anew, and get its own copy of the records.
+        options |= {"multiprocessing_context": "fork", "worker_init_fn": _leave_signals_to_parent}
     mapped: Any = _MappedRecords(records, mapper)
     return map(_or_raise, DataLoader(mapped, num_workers=workers, collate_fn=list, **options))
 
 
 def annotated(records: Sequence[Record]) -> list[Record]:
     return [r for r in records if any(not a.get("iscrowd") for a in r["annotations"])]
+
+
+def training_records(cfg: CfgNode, records: Sequence[Record]) -> Sequence[Record]:
+    if not cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS:
+        return records
+    return [record for record in records if record.get(NEGATIVE) or annotated([record])]
 
 
 def _repeat_rare(records: Sequence[Record], threshold: float) -> list[Record]:
@@ -92,9 +110,7 @@ def train_batches(
     cfg: CfgNode, records: Sequence[Record], seed: int, start: int = 0
 ) -> Iterator[list[Record]]:
     """This process's batches, from iteration `start` on."""
-    if cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS:
-        records = annotated(records)
-    if not records:
+    if not (records := training_records(cfg, records)):
         raise DapeError("The training data has no annotated image.")
     mapper = Mapper.from_config(cfg, is_train=True)
     mapper.fill_cache(records[comm.get_rank() :: comm.get_world_size()])

@@ -1,15 +1,18 @@
 """Dataset dict -> model input. Augmentation is a pure function of the record and a seed."""
 
+import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.data import transforms as T
 from detectron2.structures import BitMasks, Boxes, Instances
+from PIL import Image
 from torch import Tensor
 
 from ..utils.errors import DapeError
@@ -21,8 +24,29 @@ from .images import load_image
 from .masks import transformed_masks
 
 
+def in_memory(image: Image.Image, name: str, sources: Sequence[str], scratch: Path) -> Record:
+    """The record of an image that was made from the files `sources`, and is never written to disk.
+
+    Its cached features go to `scratch`.
+    """
+    pixels = np.asarray(image)
+    return {
+        "file_name": name,
+        "image_id": name,
+        "width": image.width,
+        "height": image.height,
+        "annotations": [],
+        "pixels": pixels,
+        "pixels_hash": hashlib.sha256(pixels).hexdigest(),
+        "source_files": list(sources),
+        "scratch": str(scratch),
+    }
+
+
 def read_image(record: Record) -> np.ndarray:
     """The record's (H, W, 3) uint8 RGB pixels."""
+    if "pixels" in record:
+        return record["pixels"]
     name = record["file_name"]
     image = load_image(name)
     if image.shape[:2] != (record["height"], record["width"]):
@@ -57,7 +81,7 @@ class View:
 
     def key(self, record: Record) -> str:
         steps = [(type(step).__name__, vars(step)) for step in self.transforms]
-        return hash_values(hash_image(record), steps)
+        return hash_values(record.get("pixels_hash") or hash_image(record), steps)
 
 
 @dataclass(frozen=True, kw_only=True)

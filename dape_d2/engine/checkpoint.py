@@ -25,6 +25,7 @@ class AtomicCheckpointer(Checkpointer):
             "model": self.model.state_dict(),
             "classes": self.model.class_names,
             "trained_on": sorted(self.model.trained_on),
+            "training_images": sorted(self.model.training_images),
             "backbone_hash": backbone_hash(self.model),
         }
         folder = Path(self.save_dir)

@@ -20,9 +20,10 @@ from torch import Tensor
 
 from ..config import with_classes
 from ..data.dataset import Dataset, Record
-from ..data.loader import train_batches
+from ..data.loader import train_batches, training_records
 from ..utils.distributed import share_batch_norms
 from ..utils.errors import DapeError
+from ..utils.files import hash_files, image_marks
 from ..weights import load_weights, save_model, weights_file
 from .checkpoint import AtomicCheckpointer
 from .solver import OptimizerState, build_optimizer, learning_rate
@@ -42,6 +43,7 @@ class Trainer(TrainerBase):
     ) -> None:
         super().__init__()
         self.cfg = cfg = with_classes(cfg, dataset.classes)
+        cfg.MODEL.CLASS_IDS = cfg.MODEL.CLASS_IDS or list(dataset.class_ids or ())
         self.output_dir = Path(cfg.OUTPUT_DIR)
         self.seed = max(cfg.SEED, 0)
         self.max_iter = cfg.SOLVER.MAX_ITER
@@ -124,6 +126,9 @@ class Trainer(TrainerBase):
         ]
 
     def train(self) -> None:
+        records = training_records(self.cfg, self.dataset.records)
+        files = {file for r in records for file in r.get("source_files", [r["file_name"]])}
+        self.model.training_images |= {*image_marks(hash_files(sorted(files)))}
         if self.start_iter == 0:
             with inference_context(self.model), torch.no_grad():
                 self.model.before_training(self.cfg, self.dataset)

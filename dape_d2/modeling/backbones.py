@@ -19,6 +19,11 @@ from ..weights import read_checkpoint, resnets, weights_file
 from .folded_norm import fold_frozen_norms
 
 OVERLAY = "pretrained_cfg_overlay"
+# Saved models name these and refuse other weights, so a change on the hub must not reach us.
+REVISIONS = {
+    "timm/vit_small_patch14_dinov2.lvd142m": "4610ca143709d58a633b6397a74412c2c3842454",
+    "timm/vit_base_patch14_dinov2.lvd142m": "4685c99dabffe5affac90bd99dbffd25801ae58d",
+}
 
 
 def create_timm_model(
@@ -47,8 +52,8 @@ def create_timm_model(
             kwargs[OVERLAY] = {"state_dict": resnets.convert(tensors)}
     try:
         # A caller's own overlay may name other weights.
-        if pretrained and OVERLAY not in kwargs and (cached := _downloaded(name)):
-            kwargs[OVERLAY] = _local_weights(Path(cached))
+        if pretrained and OVERLAY not in kwargs:
+            kwargs[OVERLAY] = _hub_weights(name)
         return timm.create_model(name, pretrained=pretrained or bool(file), **kwargs)
     except Exception as error:  # timm passes on the errors of several hub and file libraries
         raise DapeError(
@@ -61,13 +66,16 @@ def _local_weights(path: Path) -> dict[str, Any]:
     return {"file": str(path), "custom_load": path.suffix == ".npz"}
 
 
-def _downloaded(name: str) -> str:
-    """The hub's weights if they are here already. timm would ask the hub again on every start."""
+def _hub_weights(name: str) -> dict[str, Any]:
+    """Those that are here already, or else where to get them. timm would ask on every start."""
     recipe = timm.get_pretrained_cfg(name) if timm.is_model(name) else None
     if not (recipe and recipe.hf_hub_id) or recipe.hf_hub_filename:
-        return ""
-    file = try_to_load_from_cache(recipe.hf_hub_id, "model.safetensors")
-    return file if isinstance(file, str) else ""
+        return {}
+    revision = REVISIONS.get(recipe.hf_hub_id)
+    file = try_to_load_from_cache(recipe.hf_hub_id, "model.safetensors", revision=revision)
+    if isinstance(file, str):
+        return _local_weights(Path(file))
+    return {"hf_hub_id": f"{recipe.hf_hub_id}@{revision}"} if revision else {}
 
 
 @BACKBONE_REGISTRY.register()

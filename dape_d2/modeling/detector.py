@@ -58,11 +58,13 @@ class Detector(nn.Module, metaclass=_LoadsFolder):
         test_keys: those among them that training does not read.
         optional_parts: training may start from weights that lack, or add, keys holding these.
         trained_on: every class that it, or any model that it began from, was trained on.
+        training_images: likewise, the `image_marks` of every image.
         learns_without_steps: whether `before_training` alone makes new classes usable.
         unread_keys: DAPE's sections or keys that it does not read.
         foreign_format: reads another project's checkpoints of this architecture.
         renamed: the present names of what earlier releases stored: the architecture itself, config
             keys and tensors.
+        former_defaults: the settings of a config that gives the architecture its earlier name.
     """
 
     config_sections: tuple[str, ...] = ()
@@ -73,6 +75,7 @@ class Detector(nn.Module, metaclass=_LoadsFolder):
     unread_keys: tuple[str, ...] = ()
     foreign_format: ForeignFormat | None = None
     renamed: ClassVar[Mapping[str, str]] = {}
+    former_defaults: ClassVar[Mapping[str, Any]] = {}
     pixel_mean: Tensor
     pixel_std: Tensor
 
@@ -95,6 +98,7 @@ class Detector(nn.Module, metaclass=_LoadsFolder):
         self.backbone = backbone
         self.class_names = tuple(class_names)
         self.trained_on = set(class_names)
+        self.training_images: set[int] = set()
         self.precision = precision
         self.folder = folder
         self.register_buffer("pixel_mean", torch.tensor(pixel_mean).view(-1, 1, 1), False)

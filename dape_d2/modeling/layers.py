@@ -88,7 +88,7 @@ def attention(
     """Fused softmax attention on (batch, heads, tokens, channels) tensors."""
     if not query.is_cpu:
         return F.scaled_dot_product_attention(query, key, value, bias, scale=scale)
-    # The bf16 CPU kernel of conda-forge's PyTorch is many times slower than its fp32 one.
+    # On a CPU, the backward pass over few tokens is several times slower in bf16 than in fp32.
     with autocast("fp32", query.device):
         bias = None if bias is None else widen(bias)
         return F.scaled_dot_product_attention(

@@ -1,5 +1,6 @@
 """A model, ready for images."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,9 @@ from PIL import Image
 from ..data.images import ImageSource, load_image
 from ..data.mapper import View
 from ..utils.errors import DapeError
-from ..utils.files import require_new
+from ..utils.files import atomic_folder, require_new
 from ..weights import save_model
+from .duplicates import rival_classes, without_rivals
 from .fields import Column, to_patches
 from .pictures import draw_instances
 from .tiling import Tiling, Window
@@ -46,6 +48,7 @@ class Predictor:
         self.class_ids: tuple[int | str, ...] = tuple(ids)
         if len(self.class_ids) != len(self.classes):
             raise DapeError(f"MODEL.CLASS_IDS has {len(ids)} ids for {len(self.classes)} classes.")
+        self._rivals = rival_classes(cfg, self.classes)
 
     def predict(
         self, image: ImageSource, threshold: float | None = None, tiles: bool = True
@@ -73,9 +76,12 @@ class Predictor:
     def detect(self, image: ImageSource, tiles: bool = True) -> Instances:
         """`predict` for all scores, with compact `pred_patches` in place of `pred_masks`."""
         pixels = load_image(image)
-        tiling = Tiling.from_config(self.cfg, self.cfg.INPUT.MAX_SIZE_TEST)
-        windows = tiling.windows(*pixels.shape[:2])[: None if tiles else 1]
-        found = tiling.merge([self._detect_in(pixels, window) for window in windows], windows)
+        (height, width), detect = pixels.shape[:2], partial(self._detect_in, pixels)
+        if tiles:
+            found = Tiling.from_config(self.cfg).search(height, width, detect, self.threshold())
+        else:
+            found = detect((0, 0, width, height))
+        found = without_rivals(found, self._rivals, self.cfg.TEST.CROSS_CLASS_NMS_THRESH)
         found.pred_names = Column(self.classes[label] for label in found.pred_classes.tolist())
         return found
 
@@ -88,7 +94,8 @@ class Predictor:
     def save(self, path: str | Path) -> None:
         """Write a model folder where there is nothing yet."""
         require_new(Path(path), folder=True)
-        save_model(self.model, self.cfg, Path(path))
+        with atomic_folder(Path(path)) as folder:
+            save_model(self.model, self.cfg, folder)
 
     def threshold(self, chosen: float | None = None) -> float:
         """`chosen`, or else the model's own."""

@@ -1,8 +1,9 @@
 """Detection in a large image through overlapping windows."""
 
+import functools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from itertools import product
 
 import numpy as np
@@ -14,6 +15,7 @@ from .fields import Column
 
 # (x0, y0, x1, y1) in the image's pixels.
 Window = tuple[int, int, int, int]
+PROBES = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,12 +30,49 @@ class Tiling:
     edge: float
     duplicate_iou: float
     fragment_inside: float
+    always: bool
+    min_gain: float
 
     @classmethod
-    def from_config(cls, cfg: CfgNode, default_size: int = 0) -> "Tiling":
-        """Without a size, nothing is tiled."""
+    def from_config(cls, cfg: CfgNode) -> "Tiling":
         options = {key.lower(): value for key, value in cfg.TEST.TILES.items()}
-        return cls(size=cfg.TEST.TILE_SIZE or default_size, **options)
+        options["always"] &= cfg.TEST.TILE_SIZE > 0
+        return cls(size=cfg.TEST.TILE_SIZE or cfg.INPUT.MAX_SIZE_TEST, **options)
+
+    @classmethod
+    def for_training(cls, cfg: CfgNode) -> "Tiling":
+        """Only the tiles that prediction always uses."""
+        tiling = cls.from_config(cfg)
+        return tiling if tiling.always else replace(tiling, size=0)
+
+    def search(
+        self, height: int, width: int, detect: Callable[[Window], Instances], threshold: float
+    ) -> Instances:
+        """An image's detections, from those of its windows.
+
+        A large image may be a wider scene than those that the model learned from, or the same
+        scene in more pixels. It is taken at the scale at which its objects are clearer.
+        """
+        windows, detect = self.windows(height, width), functools.cache(detect)
+        whole, *tiles = windows
+        if tiles and not self.always:
+            best = self._clarity(detect(whole), whole, whole)
+
+            def gains(chosen: Sequence[Window]) -> bool:
+                clearest = max(self._clarity(detect(tile), tile, whole) for tile in chosen)
+                return clearest > best + self.min_gain
+
+            # If the whole shows something, a closer look at just that tells.
+            if not gains(_around(detect(whole), tiles) if best >= threshold else tiles):
+                return detect(whole)
+        return self.merge([*map(detect, windows)], windows)
+
+    def _clarity(self, found: Instances, window: Window, whole: Window) -> float:
+        """The best score of an object that the window does not cut."""
+        view = _clear_views(np.array([whole, window], float), self.edge)[1:]
+        return float(
+            found.scores.numpy()[_within(found.pred_boxes.tensor.numpy(), view)].max(initial=0)
+        )
 
     def windows(self, height: int, width: int) -> list[Window]:
         """The whole image, and then its tiles if it is large enough to need any."""
@@ -89,6 +128,15 @@ class Tiling:
         shared, areas = sides.clip(0).prod(1), (others[:, 2:] - others[:, :2]).prod(1)
         duplicates = shared > self.duplicate_iou * ((box[2:] - box[:2]).prod() + areas - shared)
         return duplicates | (shared > self.fragment_inside * areas) & ~_within(box, views)
+
+
+def _around(found: Instances, tiles: Sequence[Window]) -> list[Window]:
+    """The smallest tiles on the best few detections."""
+    corners = np.array(tiles, float).reshape(-1, 2, 2)
+    sides = np.ptp(corners, axis=1).max(1)
+    centres = found.pred_boxes.get_centers()[:PROBES, None].numpy()
+    distances = np.abs(centres - corners.mean(1)).max(-1)
+    return [tiles[i] for i in np.where(sides == sides.min(), distances, np.inf).argmin(1)]
 
 
 def _clear_views(windows: np.ndarray, edge: float) -> np.ndarray:

@@ -5,10 +5,11 @@ import hashlib
 import itertools
 import json
 import os
+import shutil
 import tempfile
 import time
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,22 @@ def atomic_path(path: Path) -> Iterator[Path]:
         raise
     finally:
         temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yield a folder to fill, which becomes `path` only if the block finishes."""
+    if path.is_dir():  # it may be a mount point, or someone's working folder
+        yield path
+        return
+    # The next attempt clears away what a killed one left.
+    temporary = path.with_name(f".{zlib.crc32(os.fsencode(path.name)):x}.partial")
+    shutil.rmtree(temporary, ignore_errors=True)
+    try:
+        yield temporary
+        temporary.rename(path)
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
 
 
 def require_new(path: Path, folder: bool = False) -> None:
@@ -123,6 +140,11 @@ def hash_files(paths: Sequence[str]) -> list[str]:
     if settled:
         write_json(kept, hashes)
     return hashes
+
+
+def image_marks(hashes: Iterable[str]) -> list[int]:
+    """The first 60 bits of each image file's hash: enough to know it again, and nothing more."""
+    return [int(hash_[:15], 16) for hash_ in hashes]
 
 
 def hash_values(*values: Any) -> str:

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from detectron2.config import CfgNode
 from safetensors.torch import save
 
@@ -17,6 +18,8 @@ from ..utils.files import atomic_path, write_json, write_text
 
 FORMAT_VERSION = 2
 MANIFEST, CONFIG, WEIGHTS = "model.json", "config.yaml", "model.safetensors"
+# The `image_marks` of what it learned from, as little-endian int64. Version 1 has no such file.
+IMAGES = "training_images.bin"
 
 
 def backbone_hash(model: Any) -> str | None:
@@ -39,7 +42,7 @@ def save_model(model: Any, cfg: CfgNode, folder: Path) -> None:
         stored.MODEL.TIMM.FILE = str(Path(stored.MODEL.TIMM.FILE).absolute())
     del stored.MODEL["DEVICE"], stored["OUTPUT_DIR"]
 
-    new = [folder / name for name in (WEIGHTS, CONFIG) if not (folder / name).exists()]
+    new = [folder / name for name in (WEIGHTS, CONFIG, IMAGES) if not (folder / name).exists()]
     manifest = {
         "format_version": FORMAT_VERSION,
         "classes": model.class_names,
@@ -51,6 +54,8 @@ def save_model(model: Any, cfg: CfgNode, folder: Path) -> None:
             temporary.write_bytes(save({k: v.contiguous() for k, v in model.state_dict().items()}))
             (folder / MANIFEST).unlink(missing_ok=True)
         write_text(folder / CONFIG, stored.dump())
+        with atomic_path(folder / IMAGES) as temporary:
+            temporary.write_bytes(np.array(sorted(model.training_images), "<i8").tobytes())
         write_json(folder / MANIFEST, manifest)
     except BaseException:  # half a model would stand in the way of the next attempt
         for file in new:
@@ -74,6 +79,14 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             f"to {FORMAT_VERSION}. Upgrade DAPE."
         )
     return manifest
+
+
+def read_training_images(folder: Path) -> list[int]:
+    if not (file := folder / IMAGES).exists():
+        return []
+    if len(content := file.read_bytes()) % 8:
+        raise DapeError(f"{file} is damaged.")
+    return np.frombuffer(content, "<i8").tolist()
 
 
 def _is_names(value: Any) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..config.checks import detectors
 from ..utils.errors import DapeError
 from . import resnets
-from .folder import WEIGHTS, backbone_hash, read_manifest
+from .folder import WEIGHTS, backbone_hash, read_manifest, read_training_images
 from .pickles import read_pickle
 
 logger = logging.getLogger(__name__)
@@ -35,6 +35,7 @@ class Weights(NamedTuple):
     backbone_hash: str | None = None
     # Classes that it has since dropped may be among these.
     trained_on: Sequence[str] = ()
+    training_images: Sequence[int] = ()
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
@@ -58,7 +59,7 @@ def read_weights(path: Path) -> Weights:
             tensors = load_file(path / WEIGHTS)
         except (OSError, SafetensorError) as error:
             raise DapeError(f"{path / WEIGHTS}: {error}") from error
-        return _described(tensors, manifest)
+        return _described(tensors, manifest | {"training_images": read_training_images(path)})
     content = read_checkpoint(path)
     tensors = content.get("model", content) if isinstance(content, dict) else None
     if not isinstance(tensors, dict):
@@ -74,7 +75,9 @@ def read_weights(path: Path) -> Weights:
 
 def _described(tensors: dict[str, Tensor], facts: dict[str, Any]) -> Weights:
     classes, earlier = facts.get("classes", ()), facts.get("trained_on", ())
-    return Weights(tensors, classes, facts.get("backbone_hash"), earlier)
+    return Weights(
+        tensors, classes, facts.get("backbone_hash"), earlier, facts.get("training_images", ())
+    )
 
 
 def load_weights(model: Any, path: Path, for_training: bool = False) -> None:
@@ -87,6 +90,7 @@ def load_weights(model: Any, path: Path, for_training: bool = False) -> None:
     if weights.backbone_hash not in (None, backbone_hash(model)):
         raise DapeError(f"{path} was trained on a frozen backbone with other weights.")
     model.trained_on |= {*weights.classes, *weights.trained_on}
+    model.training_images |= {*weights.training_images}
     own = model.state_dict()
     tensors = {model.renamed.get(key, key): tensor for key, tensor in weights.tensors.items()}
 

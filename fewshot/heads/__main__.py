@@ -7,7 +7,7 @@ import typer
 from safetensors.torch import save
 
 from dape_d2.weights import read_weights
-from dape_d2.weights.folder import CONFIG, MANIFEST, WEIGHTS
+from dape_d2.weights.folder import CONFIG, IMAGES, MANIFEST, WEIGHTS
 
 from . import FOLDER
 
@@ -17,7 +17,7 @@ def store(model: Path, name: str) -> None:
     (head := FOLDER / name).mkdir(exist_ok=True)
     halved = {key: x.half() if x.is_floating_point() else x for key, x in tensors.items()}
     (head / WEIGHTS).write_bytes(save(halved))
-    for file in (CONFIG, MANIFEST):
+    for file in (CONFIG, IMAGES, MANIFEST):
         shutil.copyfile(model / file, head / file)
 
 

@@ -1,25 +1,32 @@
 """From labelled images to a detector."""
 
 import logging
-import tempfile
+import shutil
 from collections.abc import Sequence
 from operator import attrgetter
 from pathlib import Path
 
+import torch
 from detectron2.config import CfgNode
+from filelock import FileLock
 
+from dape_d2 import __version__
 from dape_d2.config import with_classes
 from dape_d2.data.dataset import Dataset
 from dape_d2.data.formats import read_data
-from dape_d2.data.loader import annotated
 from dape_d2.engine.trainer import MODEL_FOLDER
 from dape_d2.predict.predictor import Predictor
-from dape_d2.utils.errors import DapeError
+from dape_d2.utils.errors import DapeError, explain
+from dape_d2.utils.files import cache_root, hash_file, hash_values, require_new
+from dape_d2.weights import weights_file
 
 from ..config import load_config, load_model_config
 from ..heads import GENERAL_HEAD
 from ..methods.class_maps import METHOD, ClassMaps
-from ..protocol.exact_sampler import SeededOrder
+from ..pipeline.keys import backbone_hash
+from ..pipeline.stage import Stage
+from ..pipeline.steps import MODEL_FILE
+from .examples import choose_examples
 from .settings import IN_DOMAIN, recipe_for, settings_for
 
 LIMITS = ("MODEL.DAPE.NUM_QUERIES", "META.TEST_WAYS", "TEST.DETECTIONS_PER_IMAGE")
@@ -47,16 +54,20 @@ def adapt(
     part: str = "train",
     base: str | Path | None = None,
     overrides: Sequence[str] = (),
+    out: str | Path | None = None,
 ) -> Predictor:
-    """Learn the classes of COCO, VOC or YOLO annotations.
+    """Learn the classes of a user's annotations. An interrupted call resumes when it is repeated.
 
     Args:
-        shots: learn from this many boxes a class, drawn by `seed`, and not from all.
+        shots: learn from at most this many boxes a class, drawn by `seed`, and not from all.
         images: their folder, if that is not in a usual place.
         part: which to read, if the data is divided into train, val and test.
-        base: a model to add the new classes to. What it knows stays as it is.
+        base: a model to go on from. Its classes that the data lacks stay as they are.
         overrides: alternating config keys and values.
+        out: a new folder to save the model in.
     """
+    if out is not None:
+        require_new(Path(out), folder=True)
     if shots is not None and shots < 1:
         raise DapeError(f"Cannot learn from {shots} shots.")
     for key in overrides[::2]:
@@ -66,29 +77,51 @@ def adapt(
     if known and ClassMaps.__name__ != known.MODEL.META_ARCHITECTURE:
         raise DapeError(f"{base} cannot take on classes: it is not a model that adapt made.")
     dataset = read_data(Path(data), Path(images) if images else None, part=part)
-    dataset = _learnable(dataset, data, known.MODEL.CLASS_NAMES if known else ())
-    if shots is not None:
-        dataset = SeededOrder(dataset).take(dataset.classes, shots, seed)
-    logger.info(
-        "Boxes to learn from: %s", ", ".join(f"{n} {k}" for n, k in dataset.counts().items())
-    )
+    dataset = choose_examples(dataset, data, shots, seed)
     classes, ids = _joint_classes(dataset, known)
     cfg, start = _plan(dataset, known, overrides)
     cfg = with_classes(cfg, classes)
     cfg.SEED, cfg.MODEL.FOLDER, cfg.MODEL.CLASS_IDS = seed, "", ids
-    with tempfile.TemporaryDirectory(prefix="dape-") as work:
-        cfg.OUTPUT_DIR = work
-        METHOD.adapt(cfg, start, dataset.including(classes).select(classes))
-        model = load(Path(work, MODEL_FOLDER), ["MODEL.DEVICE", cfg.MODEL.DEVICE])
-    model.cfg.MODEL.FOLDER = ""
+    stage = _training(cfg, start, dataset.including(classes).select(classes))
+    with FileLock(stage.folder.with_suffix(".lock")):  # another run may be about to clear it away
+        stage.run()
+        model = load(stage.folder / MODEL_FOLDER, ["MODEL.DEVICE", cfg.MODEL.DEVICE])
+        model.cfg.MODEL.FOLDER = ""
+        if out is not None:
+            _save(model, Path(out), stage.folder / MODEL_FOLDER)
+        shutil.rmtree(stage.folder)
     return model
+
+
+def _training(cfg: CfgNode, start: Path, dataset: Dataset) -> Stage:
+    """In the cache, under its inputs' hash: the same call goes on where an earlier one stopped."""
+
+    def train(folder: Path) -> None:
+        cfg.OUTPUT_DIR = str(folder)
+        METHOD.adapt(cfg, start, dataset)
+
+    origin = hash_file(weights_file(start)), backbone_hash(cfg), torch.get_num_threads()
+    key = hash_values(__version__, cfg, origin, dataset.fingerprint)
+    return Stage(name=cache_root() / "adapt/run", key=key, produce=train, product=MODEL_FILE)
+
+
+def _save(model: Predictor, out: Path, kept: Path) -> None:
+    try:
+        model.save(out)
+    except (DapeError, OSError) as error:
+        raise DapeError(
+            f"{explain(error)}\nThe trained model is kept in {kept}. Copy it from there, or run "
+            "the command again: it will not train again."
+        ) from error
 
 
 def _plan(
     dataset: Dataset, known: CfgNode | None, overrides: Sequence[str]
 ) -> tuple[CfgNode, Path]:
     """The config to train by, and the model to start from."""
-    settings = [*settings_for(dataset), *overrides]
+    # Who sets the size of tiles wants them.
+    tiles = ["TEST.TILES.ALWAYS", "True"] if "TEST.TILE_SIZE" in overrides[::2] else []
+    settings = [*settings_for(dataset), *tiles, *overrides]
     in_domain = load_config(IN_DOMAIN, settings, METHOD.presets)
     start = Path(known.MODEL.FOLDER if known else in_domain.MODEL.WEIGHTS or GENERAL_HEAD)
     if known:
@@ -98,10 +131,13 @@ def _plan(
     cfg = load_config(recipe, settings)
     if known is None:
         return cfg, start
-    # Whatever the recipe, anything but the new classes' filters would change the old classes.
+    # Whatever the recipe, anything but the data's classes' filters would change the others.
     known.ADAPT = cfg.ADAPT
     known.ADAPT.update(
-        KEEP_KNOWN=True, BASE_LR=in_domain.ADAPT.BASE_LR, LR_FACTORS=in_domain.ADAPT.LR_FACTORS
+        KEEP_KNOWN=True,
+        UPDATE_KNOWN=True,
+        BASE_LR=in_domain.ADAPT.BASE_LR,
+        LR_FACTORS=in_domain.ADAPT.LR_FACTORS,
     )
     return known, start
 
@@ -111,27 +147,19 @@ def _make_room(known: CfgNode, wanted: CfgNode, overridden: Sequence[str]) -> No
     for key in LIMITS:
         if key not in overridden:
             known.merge_from_list([key, max(attrgetter(key)(known), attrgetter(key)(wanted))])
-    known.TEST.TILE_SIZE = known.TEST.TILE_SIZE or wanted.TEST.TILE_SIZE
-
-
-def _learnable(dataset: Dataset, data: str | Path, known: Sequence[str]) -> Dataset:
-    """The images and boxes of the new classes that have a usable box."""
-    candidates = SeededOrder(dataset).candidates
-    usable = [name for name in dataset.classes if name in candidates]
-    if not usable:
-        raise DapeError(f"{data} has no usable box. `dape data check` tells why.")
-    if not (new := [name for name in usable if name not in known]):
-        raise DapeError(f"{data} has no class that the base model lacks: {', '.join(usable)}.")
-    if kept := [name for name in usable if name in known]:
-        logger.info("The base model keeps what it knows of %s", ", ".join(kept))
-    dataset = dataset.select(new)
-    return Dataset(dataset.classes, annotated(dataset.records), dataset.class_ids)
+    if not known.TEST.TILE_SIZE or wanted.TEST.TILES.ALWAYS > known.TEST.TILES.ALWAYS:
+        known.TEST.TILE_SIZE, known.TEST.TILES = wanted.TEST.TILE_SIZE, wanted.TEST.TILES
+    pairs = [*known.TEST.COINCIDING_CLASSES, *wanted.TEST.COINCIDING_CLASSES]
+    known.TEST.COINCIDING_CLASSES = sorted(map(list, {*map(tuple, pairs)}))
+    known.CLASS_MAPS.FIXED_LIMITS = wanted.CLASS_MAPS.FIXED_LIMITS
+    known.SOLVER.CHECKPOINT_PERIOD = wanted.SOLVER.CHECKPOINT_PERIOD
 
 
 def _joint_classes(dataset: Dataset, known: CfgNode | None) -> tuple[list[str], list[int | str]]:
     """The base model's classes and ids, then the new ones, with their own ids unless taken."""
     if known is None:
         return list(dataset.classes), list(dataset.class_ids or ())
+    dataset = dataset.select([n for n in dataset.classes if n not in known.MODEL.CLASS_NAMES])
     names = [*known.MODEL.CLASS_NAMES, *dataset.classes]
     old = known.MODEL.CLASS_IDS or list(range(1, len(known.MODEL.CLASS_NAMES) + 1))
     if dataset.class_ids and not {*old} & {*dataset.class_ids}:

@@ -3,30 +3,69 @@
 import importlib.util
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
+from detectron2.config import CfgNode
 from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+from torchvision.ops import box_iou
 
+from dape_d2.predict.duplicates import rival_classes
 from dape_d2.utils.errors import DapeError
 from dape_d2.utils.files import atomic_path, require_new
 
 from ..methods.class_maps import ClassMaps
+from ..methods.class_maps.encoder import survivors
 from .adaptation import load
 
 OPSET = 18
+# How long a chain of boxes of rival classes the graph resolves.
+RIVAL_ROUNDS = 8
+
+
+class _ResizeByProducts(TorchFunctionMode):
+    """The backbone's position embedding without an antialiased Resize, which TensorRT lacks."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.interpolate and kwargs.get("antialias") and kwargs["mode"] == "bicubic":
+            down, across = map(_cubic_weights, args[0].shape[2:], kwargs["size"])
+            return down @ args[0] @ across.T
+        return func(*args, **kwargs)
+
+
+def _cubic_weights(old: int, new: int) -> Tensor:
+    """(new, old): Keys' kernel with a = -1/2, widened where it shrinks."""
+    step = old / torch.ones(new).sum()
+    centres = (torch.arange(new)[:, None] + 0.5) * step
+    x = (torch.arange(old) + 0.5 - centres).abs() / step.clamp(min=1)
+    weights = torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2)
+    weights = weights * (x < 2)
+    return weights / weights.sum(1, keepdim=True)
 
 
 class _Graph(nn.Module):
-    def __init__(self, model: ClassMaps) -> None:
+    def __init__(self, model: ClassMaps, cfg: CfgNode) -> None:
         super().__init__()
+        self.rivals = rival_classes(cfg, model.class_names)
+        self.rival_iou = cfg.TEST.CROSS_CLASS_NMS_THRESH
         self.model = model
         # The exporter takes weights only from submodules.
         self.trunk = model.backbone.trunk
 
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """(H, W, 3) uint8 RGB -> (D, 4) xyxy boxes in its pixels, and (D,) scores and classes."""
-        features = self.model.backbone.extract(image.permute(2, 0, 1))
-        (boxes,), (scores,), (classes,) = self.model.find([features])
+        # TensorRT has no Transpose on uint8.
+        with _ResizeByProducts():
+            features = self.model.backbone.extract(image.float().permute(2, 0, 1))
+        found = self.model.find([features])
+        overlaps = box_iou(found.boxes[0], found.boxes[0]).nan_to_num()
+        overlaps = overlaps * self.rivals[found.classes[0, :, None], found.classes[0]]
+        scores = found.scores * survivors(overlaps, self.rival_iou, RIVAL_ROUNDS)
+        found = found._replace(scores=scores).best(self.model.max_detections)
+        (boxes,), (scores,), (classes,) = found
         sides = [boxes[:, i] * image.shape[1 - i % 2] for i in range(4)]
         return torch.stack(sides, dim=1), scores, classes
 
@@ -47,7 +86,7 @@ def export_onnx(folder: Path, out: Path) -> None:
     example = torch.zeros(591, 817, 3, dtype=torch.uint8)
     with torch.no_grad():
         program = torch.onnx.export(
-            _Graph(model).eval(),
+            _Graph(model, cfg).eval(),
             (example,),
             input_names=["image"],
             output_names=["boxes", "scores", "classes"],

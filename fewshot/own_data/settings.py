@@ -9,9 +9,12 @@ import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.modeling import build_model
+from torchvision.ops import box_iou
 
 from dape_d2.config import dape_defaults, with_classes
 from dape_d2.data.dataset import Dataset, xyxy
+from dape_d2.data.loader import annotated
+from dape_d2.data.mapper import ground_truth
 from dape_d2.predict.tiling import Tiling
 from dape_d2.weights import load_weights
 
@@ -25,7 +28,10 @@ OBJECT_TOKENS = 3.0
 # ... but with a long side in this range. Time grows with its square, and more.
 SIDES = (448, 896)
 # Queries for each class: at least this many, and this many for each object of a crowded image.
-MIN_QUERIES, QUERIES_PER_OBJECT, MAX_QUERIES = 48, 2, 300
+MIN_QUERIES, QUERIES_PER_OBJECT = 48, 2
+MIN_DETECTIONS = 300
+# Two classes coincide if labelled boxes of them overlap this much.
+COINCIDING_IOU = 0.6
 # Objects of everyday photos reach 0.6 to 0.8, aerial ones 0.3 to 0.5, and blood cells 0.2.
 MIN_DOMAIN_SIMILARITY = 0.55
 # More boxes a class than this are enough to train the whole head.
@@ -35,7 +41,7 @@ FEW_BOXES = 30
 def recipe_for(cfg: CfgNode, start: Path, dataset: Dataset) -> str:
     """The name of the config by which the model in `start` should learn the data."""
     # A tiled image's objects are too small to be judged in the whole of it.
-    tiled = any(is_tiled(record, Tiling.from_config(cfg)) for record in dataset.records)
+    tiled = any(is_tiled(record, Tiling.for_training(cfg)) for record in annotated(dataset.records))
     if tiled or np.mean([*dataset.counts().values()]) > FEW_BOXES:
         return CROSS_DOMAIN
     cfg = with_classes(cfg, dataset.classes)
@@ -50,18 +56,19 @@ def recipe_for(cfg: CfgNode, start: Path, dataset: Dataset) -> str:
 def settings_for(dataset: Dataset) -> list[str]:
     """Overrides of the configs in `adapt/`."""
     sizes: dict[int, list[float]] = {}
-    crowd = 1
+    crowd = objects = 1
     for record in dataset.records:
         plain = [a for a in record["annotations"] if not a.get("iscrowd")]
         labels = [annotation["category_id"] for annotation in plain]
         crowd = max([crowd, *Counter(labels).values()])
+        objects = max(objects, len(labels))
         for label, (x0, y0, x1, y1) in zip(labels, map(xyxy, plain)):
             if min(x1 - x0, y1 - y0) > 1:  # not a stray click
                 side = math.sqrt((x1 - x0) * (y1 - y0))
                 sizes.setdefault(label, []).append(side / max(record["height"], record["width"]))
     wanted = OBJECT_TOKENS * PATCH / min(map(statistics.median, sizes.values()), default=1)
     side = PATCH * round(np.clip(wanted, *SIDES) / PATCH)
-    long_side = statistics.median(max(r["height"], r["width"]) for r in dataset.records)
+    long_side = statistics.median(max(r["height"], r["width"]) for r in annotated(dataset.records))
     # Only where objects would stay far too small do tiles repay their cost.
     tiles_across = wanted / side if wanted > dape_defaults().TEST.TILES.MIN_ACROSS * side else 1
     tile = max(round(long_side / tiles_across), SIDES[0])
@@ -71,6 +78,21 @@ def settings_for(dataset: Dataset) -> list[str]:
         "INPUT.MIN_SIZE_TEST": side,
         "INPUT.MAX_SIZE_TEST": side,
         "TEST.TILE_SIZE": tile,
-        "MODEL.DAPE.NUM_QUERIES": min(max(QUERIES_PER_OBJECT * crowd, MIN_QUERIES), MAX_QUERIES),
+        "MODEL.DAPE.NUM_QUERIES": max(QUERIES_PER_OBJECT * crowd, MIN_QUERIES),
+        "TEST.DETECTIONS_PER_IMAGE": max(QUERIES_PER_OBJECT * objects, MIN_DETECTIONS),
+        "TEST.TILES.ALWAYS": tiles_across > 1,
+        "TEST.COINCIDING_CLASSES": _coinciding(dataset),
     }
     return [str(part) for item in settings.items() for part in item]
+
+
+def _coinciding(dataset: Dataset) -> list[list[str]]:
+    """The pairs of classes that the labels give to one object, such as "person" and "seated"."""
+    pairs = set()
+    for truth in map(ground_truth, dataset.records):
+        classes, boxes = truth.gt_classes, truth.gt_boxes.tensor
+        for label in classes.unique().tolist():
+            later = classes > label
+            same = (box_iou(boxes[classes == label], boxes[later]) > COINCIDING_IOU).any(0)
+            pairs |= {(label, other) for other in classes[later][same].tolist()}
+    return [[dataset.classes[label] for label in pair] for pair in sorted(pairs)]

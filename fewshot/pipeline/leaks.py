@@ -1,11 +1,15 @@
-"""Base weights must never have been trained on a novel class."""
+"""Training must never have seen a novel class or a test image."""
 
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from dape_d2.data.dataset import Dataset
 from dape_d2.utils.errors import DapeError
+from dape_d2.utils.files import hash_files, image_marks
 from dape_d2.weights import read_weights
+
+from ..protocol.benchmark import Benchmark
 
 # VOC's names for the classes that COCO spells otherwise.
 SYNONYMS = {"airplane": "aeroplane", "motorcycle": "motorbike", "couch": "sofa", "tv": "tvmonitor"}
@@ -21,6 +25,32 @@ def refuse_leaked_classes(source: Path, novel: Sequence[str], num_splits: int) -
     known = {_plain(name) for name in (*weights.classes, *weights.trained_on)}
     if seen := [name for name in novel if _plain(name) in known]:
         raise DapeError(f"{source} was trained on the novel classes {seen}.")
+
+
+def refuse_leaked_images(source: Path, benchmark: Benchmark) -> None:
+    learned = set(read_weights(source).training_images) - _published_overlap(benchmark)
+    if seen := [file for mark, file in _marks(benchmark.test).items() if mark in learned]:
+        raise DapeError(f"{source} was trained on {len(seen)} test images, such as {seen[0]}.")
+
+
+def refuse_shared_images(benchmark: Benchmark) -> None:
+    """By content, whatever the files are called."""
+    train, test = _marks(benchmark.train), _marks(benchmark.test)
+    if shared := sorted((train.keys() & test.keys()) - _published_overlap(benchmark)):
+        raise DapeError(
+            f"{len(shared)} test images of {benchmark.name} are training images too: "
+            f"{test[shared[0]]} is a copy of {train[shared[0]]}. Remove them from one side."
+        )
+
+
+def _published_overlap(benchmark: Benchmark) -> set[int]:
+    """The few copies within a published benchmark are part of its protocol."""
+    return _marks(benchmark.train).keys() & _marks(benchmark.test) if benchmark.family else set()
+
+
+def _marks(dataset: Dataset) -> dict[int, str]:
+    files = [record["file_name"] for record in dataset.records]
+    return dict(zip(image_marks(hash_files(files)), files))
 
 
 def _plain(name: str) -> str:

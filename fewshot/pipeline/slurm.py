@@ -113,6 +113,8 @@ class Slurm:
         executor.update_parameters(
             time=int(minutes) if minutes.isdigit() else DEFAULT_MINUTES,
             stderr_to_stdout=True,
+            # From Slurm 22.05 to 23.02, srun does not take this from sbatch.
+            srun_args=[f"--cpus-per-task={options['cpus-per-task']}"],
             additional_parameters={k.replace("-", "_"): value for k, value in options.items()},
         )
         try:

@@ -5,7 +5,7 @@ The last argument is always the stage's folder. A method goes by its source, for
 
 import logging
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from dape_d2.evaluation import Metric
 from dape_d2.predict.pictures import draw_detections
 from dape_d2.utils.files import atomic_path, hash_file_once, write_json
 from dape_d2.weights import read_manifest
-from dape_d2.weights.folder import CONFIG, MANIFEST, WEIGHTS
+from dape_d2.weights.folder import CONFIG, IMAGES, MANIFEST, WEIGHTS
 
 from ..methods import load_method
 from ..methods.method import adapted_architecture
@@ -53,7 +53,7 @@ def train_base(
 
 def copy_base(model: Path, folder: Path) -> None:
     # Contents alone: an installed package may be read-only.
-    for name in (WEIGHTS, CONFIG, MANIFEST):
+    for name in [name for name in (WEIGHTS, CONFIG, IMAGES, MANIFEST) if (model / name).exists()]:
         with atomic_path(folder / MODEL_FOLDER / name) as temporary:
             shutil.copyfile(model / name, temporary)
 
@@ -63,12 +63,23 @@ def store_shots(content: dict[str, Any], folder: Path) -> None:
 
 
 def adapt(
-    method: str, cfg: CfgNode, base: Path, shots: Path, root: Path, seed: int, folder: Path
+    method: str,
+    cfg: CfgNode,
+    base: Path,
+    shots: Path,
+    root: Path,
+    class_ids: Mapping[str, int | str],
+    seed: int,
+    folder: Path,
 ) -> None:
     cfg = _writing_to(cfg, folder)
     cfg.SEED = max(cfg.SEED, 0) + seed
     cfg.MODEL.FOLDER = ""
     dataset = read_coco(shots / SHOTS_FILE, root)
+    # A shot file numbers its classes afresh.
+    dataset = Dataset(dataset.classes, dataset.records)
+    cfg = with_classes(cfg, dataset.classes)
+    cfg.MODEL.CLASS_IDS = [class_ids[name] for name in dataset.classes] if class_ids else []
     dataset = record_per_box(dataset) if cfg.ADAPT.RECORD_PER_BOX else dataset
     load_method(method).adapt(cfg, base / MODEL_FOLDER, dataset)
 

@@ -26,7 +26,7 @@ from ..report.record import FAILURE_FILE, RECORD_FILE, Conditions, Failure, Outc
 from . import steps
 from .jobs import Executor, Job
 from .keys import StageInputs, backbone_hash, same_base_recipe, stage_inputs, trains_plainly
-from .leaks import refuse_leaked_classes
+from .leaks import refuse_leaked_classes, refuse_leaked_images, refuse_shared_images
 from .local import Local
 from .stage import Stage
 
@@ -72,6 +72,7 @@ class Sweep:
     def runs(self) -> list[Run]:
         """Planning reads the data and draws the shots; it writes nothing."""
         self.benchmark.require_everything()
+        refuse_shared_images(self.benchmark)
         inputs = {
             m: stage_inputs(cfg, m, self.benchmark.metric) for m, cfg in self._configs.items()
         }
@@ -165,10 +166,12 @@ class Sweep:
         benchmark, name, cfg = self.benchmark, method_name(source), self._configs[source]
         classes, folder = benchmark.split(split), self.out / f"split{split}"
         training, adaptation, testing = inputs
+        ids = dict(zip(benchmark.train.classes, benchmark.train.class_ids or ()))
 
         given = self._given_base(source, cfg, split)
         for weights in filter(None, (cfg.MODEL.WEIGHTS, cfg.MODEL.FOLDER, given)):
             refuse_leaked_classes(Path(weights), classes.novel, len(self.splits))
+            refuse_leaked_images(Path(weights), benchmark)
         training_stage = partial(Stage, product=steps.MODEL_FILE, scratch=steps.CHECKPOINTS)
         base_stage = partial(training_stage, name=folder / f"base_{self.preset}")
         if given:
@@ -176,7 +179,7 @@ class Sweep:
             base = base_stage(key=key, produce=partial(steps.copy_base, given))
         else:
             train = partial(steps.train_base, source, training.cfg, benchmark.train, classes.base)
-            key = hash_values(training.key, benchmark.train.fingerprint, classes.base)
+            key = hash_values(training.key, benchmark.train.fingerprint, classes.base, ids)
             base = base_stage(key=key, produce=training.guarded(source, train))
         code = hash_values(
             not given and training.code_hash, adaptation.code_hash, testing.code_hash
@@ -191,12 +194,21 @@ class Sweep:
                 product=steps.SHOTS_FILE,
             )
             adapt = partial(
-                steps.adapt, source, adaptation.cfg, base.folder, shots.folder, benchmark.root, seed
+                steps.adapt,
+                source,
+                adaptation.cfg,
+                base.folder,
+                shots.folder,
+                benchmark.root,
+                ids,
+                seed,
             )
             adapted = training_stage(
                 name=run / f"{name}_{self.preset}",
                 # A given base model's key does not cover the shots' pixels.
-                key=hash_values(adaptation.key, base.key, shots.key, benchmark.train.fingerprint),
+                key=hash_values(
+                    adaptation.key, base.key, shots.key, benchmark.train.fingerprint, ids
+                ),
                 produce=adaptation.guarded(source, adapt),
                 parents=(base, shots),
             )

@@ -30,6 +30,16 @@ class SeededOrder:
         boxes = (box for name in classes for box in self._first(name, shots, seed))
         return collect(self.pool, boxes)
 
+    def take_at_most(self, shots: int, seed: int) -> Dataset:
+        """`take` for every class, with all the boxes of one that has fewer."""
+        counts = {name: sum(map(len, own.values())) for name, own in self.candidates.items()}
+        chosen = (
+            self._first(name, min(shots, counts[name]), seed)
+            for name in self.pool.classes
+            if name in counts
+        )
+        return collect(self.pool, [box for boxes in chosen for box in boxes])
+
     def _first(self, name: str, shots: int, seed: int) -> list[Box]:
         def rank(box: Box) -> str:
             return hash_values(seed, name, self.pool.records[box.image]["image_id"], box.annotation)

@@ -9,7 +9,7 @@ from pathlib import Path, PureWindowsPath
 from dape_d2.data.dataset import Dataset, Record, read_bytes
 from dape_d2.data.formats.coco import read_coco
 from dape_d2.utils.errors import DapeError
-from dape_d2.utils.files import hash_values
+from dape_d2.utils.files import hash_files, hash_values
 
 from .benchmark import Benchmark
 from .boxes import collect
@@ -49,7 +49,7 @@ class PublishedShots(ListSampler):
         top = self._folder(1).resolve()
         name = (top.parent if SEED_FOLDER.fullmatch(top.name) else top).name
         # Without its number, so that all splits make one line of a table.
-        self.name = "from " + re.sub(r"split\d$", "split", name)
+        self.name = f"from {re.sub(r'split\d$', 'split', name)} {self._content_hash()[:8]}"
 
     def default_seeds(self, split: int) -> Sequence[int]:
         return sorted(self._seed_folders(split))[: self.benchmark.num_seeds]
@@ -72,6 +72,14 @@ class PublishedShots(ListSampler):
             if not found:
                 raise DapeError(f"{file}: none of its images shows a {name!r}.")
         return collect(self.pool, boxes)
+
+    def _content_hash(self) -> str:
+        """It tells folders of one name apart. One seed's folder counts as the set that it is in."""
+        tops = [self._folder(split).resolve() for split in self.benchmark.splits]
+        tops = [top.parent if SEED_FOLDER.fullmatch(top.name) else top for top in tops]
+        found = {f for top in tops for g in ("*shot*.*", "seed*/*shot*.*") for f in top.glob(g)}
+        files = sorted(str(file) for file in found if file.is_file())
+        return hash_values(hash_files(files))
 
     def _folder(self, split: int) -> Path:
         names = (name.format(split) for name in FOLDERS.get(self.benchmark.family, ()))

@@ -76,6 +76,8 @@ def notes_on(rows: Sequence[Row], shown: Sequence[str]) -> list[str]:
     seeds = dict.fromkeys(_seed_ranges(row) for row in measured)
     if len(seeds) > 1:
         notes.append(f"The scores are over different seeds: {'; '.join(seeds)}.")
+    if measured[0]["interval"] == "tfa":
+        notes.append("Intervals are TFA's, which cover less than 95% for few seeds.")
     if versus := measured[0].get("versus"):
         reference = " ".join(describe(versus, list(versus))).strip()
         notes.append(f"Paired differences from {reference}, with Student's 95% interval.")

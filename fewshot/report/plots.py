@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 from dape_d2.utils.errors import DapeError
 
 from .labels import describe, distinguishing, headline, systems
-from .rows import Row, mean_and_interval, student_interval, tfa_interval
+from .rows import INTERVALS, Row, mean_and_interval
 
 PANEL_INCHES = (4.2, 3.2)
 LEGEND_INCHES_A_LINE = 0.22
@@ -40,7 +40,7 @@ def plot_seeds(rows: Sequence[Row], metric: str | None = None) -> Figure:
         figure, rows, metric, ("benchmark", "split", "shots"), width
     ):
         counts, values = np.arange(1, row["runs"] + 1), [run[metric] for run in row["by_seed"]]
-        interval = student_interval if "versus" in row else tfa_interval
+        interval = INTERVALS[row["interval"]]
         running = [[*mean_and_interval(values[:n], interval).values()] for n in counts]
         means, errors = np.array(running, dtype=float).T
         axes.plot(counts, means, markersize=3, **style)

@@ -27,7 +27,7 @@ def tfa_interval(values: Sequence[float]) -> float:
 
 
 def student_interval(values: Sequence[float]) -> float | None:
-    """Unlike TFA's, it covers 95% for few values too, as a claim of a difference needs."""
+    """Unlike TFA's, it covers 95% for few values too."""
     from scipy.special import stdtrit  # it takes longer to load than a table to print
 
     if (count := len(values)) < 2:
@@ -35,15 +35,19 @@ def student_interval(values: Sequence[float]) -> float | None:
     return float(stdtrit(count - 1, 0.975)) * statistics.stdev(values) / math.sqrt(count)
 
 
-def mean_and_interval(values: Iterable[float | None], interval: Interval = tfa_interval) -> Scores:
+INTERVALS: dict[str, Interval] = {"student": student_interval, "tfa": tfa_interval}
+
+
+def mean_and_interval(values: Iterable[float | None], interval: Interval) -> Scores:
     known = [value for value in values if value is not None]
     if not known:
         return {"mean": None, "ci95": None}
     return {"mean": statistics.fmean(known), "ci95": interval(known)}
 
 
-def aggregate(outcomes: Sequence[Outcome], interval: Interval = tfa_interval) -> list[Row]:
+def aggregate(outcomes: Sequence[Outcome], formula: str = "student") -> list[Row]:
     """One row for each set of results that differ in nothing but the seed."""
+    interval = INTERVALS[formula]
     rows = [(r[0].conditions, _row(r[0].conditions, r, interval)) for r in _groups(outcomes)]
     latest = dict(rows)
     for failure in outcomes:
@@ -53,7 +57,7 @@ def aggregate(outcomes: Sequence[Outcome], interval: Interval = tfa_interval) ->
                 rows.append((failure.conditions, latest[failure.conditions]))
             if failure.seed not in (row := latest[failure.conditions])["seeds"]:
                 row["failed"].append({"seed": failure.seed, "error": failure.error})
-    return [row for _, row in rows]
+    return [row | {"interval": formula} for _, row in rows]
 
 
 def differences(outcomes: Sequence[Outcome], references: Sequence[Outcome]) -> list[Row]:
@@ -73,7 +77,7 @@ def differences(outcomes: Sequence[Outcome], references: Sequence[Outcome]) -> l
     if not paired:
         raise DapeError("No other run shares its shots and test set with one that --versus names.")
     versus = {n: getattr(references[0].conditions, n) for n in ("method", "preset", "overrides")}
-    return [row | {"versus": versus} for row in aggregate(paired, student_interval)]
+    return [row | {"versus": versus} for row in aggregate(paired)]
 
 
 def _groups(outcomes: Iterable[Outcome]) -> list[list[Result]]:

@@ -33,6 +33,7 @@ def test_a_head_is_small_knows_only_its_classes_and_follows_the_recipe(head):
     assert (head / "model.safetensors").stat().st_size <= 8e6
     assert {x.dtype for x in weights.tensors.values() if x.is_floating_point()} == {torch.float16}
     assert set(weights.trained_on) == set(weights.classes) == set(HEADS[head])
+    assert 4000 < len(weights.training_images) <= 5011
     stored, recipe = load_model_config(head), method_config("class-maps", "lite")
     assert same_base_recipe(recipe, stored)
     assert "/" not in (head / "config.yaml").read_text()
@@ -72,7 +73,7 @@ def test_changed_pixels_rerun_what_builds_on_a_given_base(sweep, shapes, tmp_pat
 
     base, test = keys()
     for record in records:
-        shutil.copy(shapes.records[0]["file_name"], record["file_name"])
+        shutil.copy(shapes.records[2]["file_name"], record["file_name"])
     assert keys()[0] == base
     assert keys()[1] != test
 

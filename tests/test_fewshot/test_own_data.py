@@ -17,13 +17,16 @@ import fewshot
 from dape_d2 import DapeError
 from dape_d2.data.dataset import Dataset, make_annotation
 from dape_d2.data.formats.coco import to_coco
+from dape_d2.data.images import IMAGE_SUFFIXES
 from dape_d2.engine.trainer import Trainer
+from dape_d2.predict.duplicates import rival_classes, without_rivals
 from dape_d2.predict.pictures import JPEG_QUALITY
-from dape_d2.utils.files import cache_root
+from dape_d2.utils.files import cache_root, hash_file, image_marks
 from dape_d2.weights import read_weights, save_model
 from dape_tools.cli import app
 from fewshot.config import load_config
 from fewshot.methods.class_maps.space import unit
+from fewshot.own_data.examples import choose_examples
 from fewshot.own_data.export import export_onnx
 from fewshot.own_data.settings import CROSS_DOMAIN, IN_DOMAIN, recipe_for, settings_for
 from fewshot.protocol import demo
@@ -86,7 +89,7 @@ def test_the_command_repeats_and_never_overwrites(data, options, tmp_path):
 
 def test_added_classes_leave_the_old_ones_as_they_were(shapes, data, options, tmp_path):
     fewshot.adapt(data, shots=2, overrides=options).save(tmp_path / "old")
-    more = write(shapes, shapes.classes[4:7], tmp_path / "more.json", [1, 7, 8])
+    more = write(shapes, shapes.classes[5:7], tmp_path / "more.json", [7, 8])
     grown = fewshot.adapt(more, shots=2, base=tmp_path / "old", overrides=BRIEF)
     assert (grown.classes, grown.class_ids) == (shapes.classes[2:7], (0, 7, 42, 43, 44))
     assert grown.cfg.MODEL.DAPE.NUM_QUERIES == 48
@@ -95,13 +98,103 @@ def test_added_classes_leave_the_old_ones_as_they_were(shapes, data, options, tm
     assert new.pop("learning").tolist() == [False] * 3 + [True] * 2
     for key, tensor in new.items():
         assert torch.equal(tensor[: len(old[key])], old[key]), key
-    with pytest.raises(DapeError, match="no class that the base model lacks"):
-        fewshot.adapt(data, base=tmp_path / "old")
+
+
+def test_boxes_of_a_known_class_go_on_teaching_it(shapes, data, options, tmp_path):
+    fewshot.adapt(data, shots=2, overrides=options).save(tmp_path / "old")
+    more = write(shapes, shapes.classes[3:4], tmp_path / "more.json", [1])
+    model = fewshot.adapt(more, shots=3, seed=1, base=tmp_path / "old", overrides=BRIEF)
+    assert (model.classes, model.class_ids) == (shapes.classes[2:5], (0, 7, 42))
+    assert model.model.bank.counts.tolist() == [2, 5, 2]
+    old, new = read_weights(tmp_path / "old").tensors, model.model.state_dict()
+    same = [torch.equal(a, b) for a, b in zip(old["encoder.filters"], new["encoder.filters"])]
+    assert same == [True, False, True]
+
+
+def test_a_stopped_run_resumes_and_leaves_no_piece_of_an_image(
+    data, options, tmp_path, monkeypatch
+):
+    options = [*options, "ADAPT.MAX_ITER", "4", "SOLVER.CHECKPOINT_PERIOD", "1"]
+    fewshot.adapt(data, 2, overrides=options, out=tmp_path / "whole")
+    taken, run_step = [], Trainer.run_step
+
+    def step(trainer):
+        taken.append(trainer.iter)
+        if len(taken) == 3:
+            raise KeyboardInterrupt
+        run_step(trainer)
+
+    monkeypatch.setattr(Trainer, "run_step", step)
+    with pytest.raises(KeyboardInterrupt):
+        fewshot.adapt(data, 2, overrides=options, out=tmp_path / "resumed")
+    assert not {file.suffix for file in cache_root().rglob("*")} & IMAGE_SUFFIXES
+    fewshot.adapt(data, 2, overrides=options, out=tmp_path / "resumed")
+    assert taken == [0, 1, 2, 2, 3]
+    whole, resumed = (
+        {f.name: f.read_bytes() for f in (tmp_path / n).iterdir()} for n in ("whole", "resumed")
+    )
+    assert resumed == whole
+    assert not list(cache_root().glob("adapt/*/"))
+
+
+def test_a_model_that_cannot_be_saved_is_kept(data, options, tmp_path, monkeypatch):
+    run_step = Trainer.run_step
+    monkeypatch.setattr(Trainer, "run_step", lambda t: (tmp_path / "out").touch() or run_step(t))
+    with pytest.raises(DapeError, match=r"(?s)out exists.*is kept in"):
+        fewshot.adapt(data, 2, overrides=options, out=tmp_path / "out")
+    monkeypatch.delattr(Trainer, "run_step")
+    fewshot.adapt(data, 2, overrides=options, out=tmp_path / "other")
+    assert fewshot.load(tmp_path / "other").class_ids == (0, 7, 42)
+
+
+def test_empty_images_are_learned_as_background(shapes, data, options, tmp_path):
+    content = json.loads(data.read_text())
+    shown = {box["image_id"] for box in content["annotations"]}
+    empty = [image for image in content["images"] if image["id"] not in shown]
+    content["images"] = [image for image in content["images"] if image["id"] in shown]
+    (without := tmp_path / "without.json").write_text(json.dumps(content))
+    options = [
+        *options,
+        "ADAPT.MAX_ITER",
+        "40",
+        "ADAPT.BASE_LR",
+        "0.01",
+        "ADAPT.DOUBT_LEVEL",
+        "1e-6",
+    ]
+    models = [fewshot.adapt(file, 5, overrides=options) for file in (without, data)]
+    before, after = (
+        np.mean([m.detect(tmp_path / image["file_name"]).scores[0] for image in empty])
+        for m in models
+    )
+    assert after < 0.9 * before
+    marks = image_marks(hash_file(tmp_path / image["file_name"]) for image in empty)
+    assert [{*marks} <= model.model.training_images for model in models] == [False, True]
+
+
+def test_every_class_with_a_box_is_learned_from_at_most_k(caplog):
+    box = [0, 0, 9, 9]
+    boxes = [*[make_annotation(box, 0)] * 3, make_annotation(box, 1, difficult=1)]
+    records = [
+        {"image_id": index, "height": 9, "width": 9, "annotations": [], **more}
+        for index, more in enumerate([{"annotations": boxes}, {}, {"unlabelled": True}])
+    ]
+    chosen = choose_examples(Dataset(("a", "hard", "none"), records), "data", shots=2, seed=0)
+    assert chosen.counts() == {"a": 2, "hard": 1}
+    assert [(r["image_id"], "negative" in r) for r in chosen.records] == [(0, False), (1, True)]
+    assert "for want of a usable box: none" in caplog.text
+
+
+def test_limits_follow_the_labels():
+    crowd = [make_annotation([10 * i, 0, 10 * i + 9, 90], 0) for i in range(400)]
+    others = [make_annotation([0, 0, 9, 85], 1), make_annotation([0, 0, 9, 20], 2)]
+    record = {"height": 500, "width": 4000, "annotations": [*crowd, *others]}
+    cfg = load_config(IN_DOMAIN, settings_for(Dataset(("person", "seated", "helmet"), [record])))
+    assert (cfg.MODEL.DAPE.NUM_QUERIES, cfg.TEST.DETECTIONS_PER_IMAGE) == (800, 804)
+    assert cfg.TEST.COINCIDING_CLASSES == [["person", "seated"]]
 
 
 def test_mistakes_are_named_before_any_training(shapes, data, tmp_path):
-    with pytest.raises(DapeError, match=rf"999 shots: '{shapes.classes[2]}' has \d+ usable"):
-        fewshot.adapt(data, shots=999)
     with pytest.raises(DapeError, match=r"empty\.json has no usable box"):
         fewshot.adapt(write(shapes, [], tmp_path / "empty.json", []))
     with pytest.raises(DapeError, match=r"Use ADAPT\.BASE_LR"):
@@ -130,6 +223,7 @@ def test_small_objects_get_larger_inputs_and_then_tiles(side, size, shown, tile)
     words = settings_for(scene(side, [0, 0, size, size]))
     settings = dict(zip(words[::2], words[1::2]))
     assert (settings["INPUT.MAX_SIZE_TEST"], settings["TEST.TILE_SIZE"]) == (str(shown), str(tile))
+    assert settings["TEST.TILES.ALWAYS"] == str(tile < side)
 
 
 def test_only_a_few_boxes_of_in_domain_things_spare_the_shared_weights(shapes, options, tmp_path):
@@ -153,11 +247,14 @@ def test_only_a_few_boxes_of_in_domain_things_spare_the_shared_weights(shapes, o
 
 
 def test_onnx_runtime_matches_pytorch_at_any_size(shapes, data, options, tmp_path):
-    runtime = pytest.importorskip("onnxruntime")
-    model = fewshot.adapt(data, shots=2, overrides=options)
+    onnx, runtime = map(pytest.importorskip, ("onnx", "onnxruntime"))
+    model = fewshot.adapt(data, shots=2, overrides=[*options, "CLASS_MAPS.CROWDED_SHARE", "1"])
     model.save(tmp_path / "model")
     export_onnx(tmp_path / "model", tmp_path / "model.onnx")
     assert str(Path(fewshot.__file__).parent).encode() not in (tmp_path / "model.onnx").read_bytes()
+    for node in onnx.load(tmp_path / "model.onnx").graph.node:  # what TensorRT refuses
+        assert not any(item.name == "antialias" and item.i for item in node.attribute)
+        assert "image" not in node.input or node.op_type in ("Cast", "Shape")
     session = runtime.InferenceSession(tmp_path / "model.onnx")
     assert (
         tuple(json.loads(session.get_modelmeta().custom_metadata_map["classes"])) == model.classes
@@ -169,6 +266,7 @@ def test_onnx_runtime_matches_pytorch_at_any_size(shapes, data, options, tmp_pat
             expected = model.model([{"image": torch.tensor(image).permute(2, 0, 1)}])[0][
                 "instances"
             ]
+        expected = without_rivals(expected, rival_classes(model.cfg, model.classes), 0.7)
         assert len(expected) == (scores > 0).sum() > 0
         assert_close(scores[:3], expected.scores[:3], atol=1e-3, rtol=0)
         assert_close(boxes[:3], expected.pred_boxes.tensor[:3], atol=0.5, rtol=0)

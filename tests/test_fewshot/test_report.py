@@ -52,8 +52,10 @@ def test_interleaved_classes_land_in_their_groups():
     assert metrics == {"nAP": 100, "nAP50": 100, "nAP75": 100, "bAP": 0, "bAP50": 0, "bAP75": 0}
 
 
-def test_interval_uses_the_population_deviation():
-    rows = aggregate(runs(40, 60, 40, 60))
+def test_intervals_are_students_unless_tfas_is_asked_for():
+    low, high = stats.ttest_1samp([40, 60, 40, 60], 0).confidence_interval()
+    assert aggregate(runs(40, 60, 40, 60))[0]["nAP50"]["ci95"] == pytest.approx((high - low) / 2)
+    rows = aggregate(runs(40, 60, 40, 60), "tfa")
     assert rows[0]["nAP50"] == pytest.approx({"mean": 50, "ci95": 1.96 * 10 / 2})
     assert rows[0]["bAP"] == {"mean": None, "ci95": None}
     (line,) = cells(rows, "metrics")

@@ -7,6 +7,7 @@ import pytest
 import torch
 from builders import BRIEF, SMALL_VIT, changed_stages, config, random_model
 from detectron2.engine import DefaultPredictor
+from PIL import Image
 
 import fewshot
 from dape_d2 import DapeError
@@ -129,10 +130,34 @@ def test_stages_follow_the_content_of_files_not_their_place(sweep, tmp_path):
 
     assert changed_stages(sweep, moved()) == ""
     assert changed_stages(sweep, moved(width=129)) == "bsat"
-    shutil.copy(root / "0009.jpg", root / "0000.jpg")  # a test image
+    Image.new("RGB", (128, 128)).save(root / "0000.jpg")  # a test image
     assert changed_stages(sweep, moved()) == "t"
     shutil.copy(root / "0009.jpg", root / "0005.jpg")
     assert changed_stages(sweep, moved()) == "bat"
+    shutil.copy(root / "0007.jpg", root / "0001.jpg")
+    with pytest.raises(DapeError, match=r"0001.jpg is a copy of .*0007.jpg"):
+        moved().run()
+
+
+def test_a_model_that_learned_from_a_test_image_is_no_base_model(sweep):
+    sweep.runs[0].base.run()
+    train, test = sweep.benchmark.train, sweep.benchmark.test
+    base = sweep.benchmark.split(1).base
+    index = next(i for i, r in enumerate(train.select(base).records) if r["annotations"])
+    rest = Dataset(train.classes, [r for i, r in enumerate(train.records) if i != index])
+    test = Dataset(test.classes, [*test.records, train.records[index]])
+    other = replace(sweep.benchmark, train_part=Part(lambda: rest), test_part=Part(lambda: test))
+    with pytest.raises(DapeError, match="was trained on 1 test images"):
+        replace(sweep, benchmark=other, base=sweep.runs[0].base.folder).run()
+
+
+def test_a_sweeps_models_keep_the_datas_class_ids(sweep):
+    train = replace(sweep.benchmark.train, class_ids=tuple(range(0, 63, 7)))
+    sweep = replace(sweep, benchmark=replace(sweep.benchmark, train_part=Part(lambda: train)))
+    replace(sweep, seeds=[0]).run()
+    for stage in sweep.stages[0].parents:
+        model = fewshot.load(stage.folder / "model")
+        assert model.class_ids == tuple(7 * train.classes.index(name) for name in model.classes)
 
 
 def starting_from(sweep, file, **checkpoint):

@@ -2,7 +2,7 @@
 
 import zlib
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -24,8 +24,8 @@ def source_keys(image: Record) -> list[int]:
     return [image_key(image_id) for image_id in (image.get("image_id"), *image.get("sources", ()))]
 
 
-def bank_records(dataset: Dataset, classes: Collection[int], size: int) -> list[Record]:
-    """Records with `size` objects of each of the classes, from as many images as can be.
+def bank_records(dataset: Dataset, room: Mapping[int, int]) -> list[Record]:
+    """Records with as many objects of each class as it has `room` for, from many images.
 
     Copies of objects count only for a class without originals. Each gets a record with the id of
     its "source".
@@ -38,14 +38,14 @@ def bank_records(dataset: Dataset, classes: Collection[int], size: int) -> list[
         for annotation in record["annotations"]:
             label = annotation["category_id"]
             spare = annotation.get("iscrowd") or ("source" in annotation and label in has_originals)
-            if label in classes and not spare:
+            if label in room and not spare:
                 rank = (bool(annotation.get("difficult")), earlier[label])
                 objects.append((rank, image, annotation))
                 earlier[label] += 1
     taken: Counter[int] = Counter()
     kept: dict[tuple[int, object], list[Record]] = {}
     for _, image, annotation in sorted(objects, key=lambda item: item[:2]):
-        if taken[annotation["category_id"]] < size:
+        if taken[annotation["category_id"]] < room[annotation["category_id"]]:
             taken[annotation["category_id"]] += 1
             source = annotation.get("source", dataset.records[image].get("image_id"))
             kept.setdefault((image, source), []).append(annotation)
@@ -92,13 +92,21 @@ class ExemplarBank(nn.Module):
         """(K,) whether a class has supports."""
         return self.sources[:, 0] != EMPTY
 
+    @property
+    def counts(self) -> Tensor:
+        return (self.sources != EMPTY).sum(1)
+
     def clear(self) -> None:
         self.supports.zero_()
         self.sources.fill_(EMPTY)
 
     def add(self, supports: Tensor, classes: Tensor, source: int) -> None:
+        """In a full bank, a support takes the place of the oldest."""
         for support, label in zip(supports, classes.tolist()):
-            slot = int((self.sources[label] != EMPTY).sum())
+            if (slot := int((self.sources[label] != EMPTY).sum())) == self.size:
+                slot -= 1
+                for rows in (self.supports, self.sources):
+                    rows[label] = rows[label].roll(-1, 0)
             self.supports[label, slot], self.sources[label, slot] = support, source
 
     def means(self) -> tuple[Tensor, Tensor]:

@@ -7,6 +7,11 @@ from dape_d2.config.checks import numbers, require_lists, require_not_negative, 
 from ..supports import EPISODE_KEYS, add_episode_config
 
 SECTIONS = ("CLASS_MAPS", *EPISODE_KEYS, "META.TEST_WAYS", "META.BLIND_SHARE")
+TEST_KEYS = (
+    "META.TEST_WAYS",
+    *(f"CLASS_MAPS.{key}" for key in ("FIXED_LIMITS", "VOTING_IOU", "PRESENCE_LEVEL")),
+    *(f"CLASS_MAPS.{key}" for key in ("CROWDED_SHARE", "CROWDED_SCORE")),
+)
 # From format version 1.
 RENAMED = {
     "MetaDAPEOnMaps": "ClassMaps",
@@ -16,11 +21,13 @@ RENAMED = {
     "META.WORD_WEIGHT": "CLASS_MAPS.CLUSTER_WEIGHT",
     "space.words": "space.clusters",
 }
+# Whether such a model learned through tiles is not known.
+FORMER_DEFAULTS = {"TEST.TILES.ALWAYS": False}
 
 
 def add_class_maps_config(cfg: CfgNode) -> None:
     add_episode_config(cfg)
-    # An image is searched for this many of its likeliest classes.
+    # An image is searched for at least this many of its likeliest classes.
     cfg.META.TEST_WAYS = 4
     # Appearance dropout: in base training, this share of classes must be found from maps alone.
     cfg.META.BLIND_SHARE = 0.3
@@ -28,6 +35,8 @@ def add_class_maps_config(cfg: CfgNode) -> None:
     adapt = cfg.ADAPT
     # The base model's classes keep their supports, and are not trained.
     adapt.KEEP_KNOWN = False
+    # With KEEP_KNOWN, those of them that the shots show go on learning from those.
+    adapt.UPDATE_KNOWN = False
     # Classes that each image is asked for.
     adapt.WAYS = 2
     # What reaches this level in a class map is an ignore region; 0 trusts the labels.
@@ -44,6 +53,9 @@ def add_class_maps_config(cfg: CfgNode) -> None:
     # Clusters of the training images' tokens, and how far they draw a single support to them.
     maps.CLUSTERS = 2048
     maps.CLUSTER_WEIGHT = 2.0
+    # On, META.TEST_WAYS, MODEL.DAPE.NUM_QUERIES and TEST.DETECTIONS_PER_IMAGE are hard limits.
+    # Off, an image that holds more raises them.
+    maps.FIXED_LIMITS = False
 
     # Models of format version 1 do not hold the rest, so a new default needs a migration.
     # A prototype is drawn towards this many clusters, this many times.
@@ -76,6 +88,11 @@ def add_class_maps_config(cfg: CfgNode) -> None:
     maps.NMS_ROUNDS = 3
     # A detection's box is the mean of those that overlap it this much.
     maps.VOTING_IOU = 0.6
+    # Every class whose map reaches this level is searched for.
+    maps.PRESENCE_LEVEL = 0.15
+    # A class gets twice the queries while more than this share of them reach this score.
+    maps.CROWDED_SHARE = 0.33
+    maps.CROWDED_SCORE = 0.3
 
 
 def check_model_config(cfg: CfgNode) -> None:

@@ -4,6 +4,7 @@ import torch
 from detectron2.config import CfgNode
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torchvision.ops import nms
 
 from dape_d2.losses.overlap import iou_and_giou
 from dape_d2.modeling.layers import MLP, LayerNorm
@@ -11,6 +12,9 @@ from dape_d2.utils.precision import widen
 from dape_d2.utils.structures import Predictions, cxcywh_to_xyxy, xyxy_to_cxcywh
 
 from .evidence import MAP_CHANNELS
+
+# With more queries, the overlaps of all their candidates would take gigabytes.
+MAX_DENSE_NMS = 300
 
 
 def _conv(in_channels: int, out_channels: int, stride: int = 1) -> nn.Conv2d:
@@ -113,8 +117,14 @@ class Proposer(nn.Module):
         limit = torch.sym_min(self.options.NMS_CANDIDATES * count, scores.shape[1])
         scores, candidates = scores.topk(limit)
         boxes = clip_boxes(dense.boxes.gather(1, candidates[..., None].expand(-1, -1, 4)))
-        overlaps = iou_and_giou(boxes[:, :, None], boxes[:, None])[0]
-        kept = survivors(overlaps, self.options.PROPOSAL_NMS_THRESH, self.options.NMS_ROUNDS)
+        threshold = self.options.PROPOSAL_NMS_THRESH
+        if count > MAX_DENSE_NMS and not torch.compiler.is_exporting():
+            kept = torch.zeros_like(scores, dtype=torch.bool)
+            for row, corners, own in zip(kept, cxcywh_to_xyxy(boxes), scores):
+                row[nms(corners, own, threshold)] = True
+        else:
+            overlaps = iou_and_giou(boxes[:, :, None], boxes[:, None])[0]
+            kept = survivors(overlaps, threshold, self.options.NMS_ROUNDS)
         return candidates.gather(1, (scores + 100 * kept).topk(torch.sym_min(count, limit)).indices)
 
 

@@ -1,6 +1,7 @@
 """The meta-architecture."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,10 +12,9 @@ from torch import Tensor, nn
 
 from dape_d2.config.checks import require_multiple
 from dape_d2.data.dataset import Dataset, Record
-from dape_d2.data.loader import annotated
+from dape_d2.data.loader import NEGATIVE, annotated
 from dape_d2.data.mapper import Mapper
 from dape_d2.losses import count_objects
-from dape_d2.losses.overlap import iou_and_giou
 from dape_d2.modeling.dape import layer_shape, position_encoder
 from dape_d2.modeling.decoder import Decoder
 from dape_d2.modeling.denoising import PUBLIC
@@ -24,18 +24,21 @@ from dape_d2.modeling.pyramid import Pyramid
 from dape_d2.utils.errors import DapeError
 from dape_d2.utils.precision import autocast
 from dape_d2.utils.progress import track
-from dape_d2.utils.structures import Predictions, Targets, cxcywh_to_xyxy
+from dape_d2.utils.structures import Predictions, Targets
 
 from .bank import ExemplarBank, bank_records, image_key, pool_supports, source_keys
-from .config import RENAMED, SECTIONS, check_model_config
-from .encoder import MapEncoder, Proposer, clip_boxes, move_boxes, survivors
+from .config import FORMER_DEFAULTS, RENAMED, SECTIONS, TEST_KEYS, check_model_config
+from .encoder import MapEncoder, Proposer, clip_boxes, move_boxes
 from .episodes import Episodes, jittered_objects, mirror_and_pad, targets_of_pairs
 from .evidence import Evidence, crop_channels
 from .losses import IgnoreRegions, query_losses, vote_losses
+from .search import Found, confident, merge_queries, search_crowds
 from .space import FeatureSpace, Prototypes
 
 # The feature space's statistics come from at most this many images.
 MAX_SPACE_IMAGES = 4000
+# For each class. Every token learns its object in any case, and more would only cost time.
+MAX_TRAINING_QUERIES = 300
 
 
 class Decoded(NamedTuple):
@@ -58,8 +61,9 @@ class ClassMaps(Detector):
     """
 
     config_sections = SECTIONS
-    test_keys = ("META.TEST_WAYS", "CLASS_MAPS.VOTING_IOU")
+    test_keys = TEST_KEYS
     renamed = RENAMED
+    former_defaults = FORMER_DEFAULTS
     learns_without_steps = True
     unread_keys = (
         *(f"MODEL.DAPE.{key}" for key in ("SQS", "ONE_TO_MANY", "NMS_THRESH", "POOLED_CLASSIFIER")),
@@ -150,6 +154,7 @@ class ClassMaps(Detector):
         self,
         evidence: Evidence,
         classes: Tensor,
+        num_queries: int,
         gates: Tensor | None = None,
         extra: Tensor | None = None,
     ) -> Decoded:
@@ -161,7 +166,7 @@ class ClassMaps(Detector):
         flat = [x.permute(0, 2, 3, 1).flatten(1, 2) for x in levels]
         dense = self.proposer(flat[0], pyramid.centres[0, : height * width], pyramid.pixel_sizes[0])
 
-        seeds, groups = self.proposer.select(dense, evidence.grid, self.num_queries), None
+        seeds, groups = self.proposer.select(dense, evidence.grid, num_queries), None
         starts = dense.gather(seeds).boxes.detach()
         if extra is not None:
             index = torch.arange(seeds.shape[1] + extra.shape[1], device=self.device)
@@ -192,13 +197,16 @@ class ClassMaps(Detector):
             evidence = self.evidence(tokens, prototypes)
             classes = episodes.draw_classes(targets, evidence.presence(), self.learning)
             asked, gates = targets_of_pairs(targets, classes), episodes.draw_gates(classes)
-            decoded = self.decode(evidence, classes, gates, jittered_objects(asked, len(inputs)))
+            queries = min(self.num_queries, MAX_TRAINING_QUERIES)
+            extra = jittered_objects(asked, len(inputs))
+            decoded = self.decode(evidence, classes, queries, gates, extra)
         ignored = None
         if episodes.ignore_level:
             labelled = Targets(*(x.repeat_interleave(classes.shape[1], 0) for x in targets))
-            ignored = IgnoreRegions(
-                evidence.asked_maps(classes).flatten(0, 1) - episodes.ignore_level, labelled
-            )
+            # Nothing in a negative image can be an unlabelled object.
+            levels = [torch.inf if x.get(NEGATIVE) else episodes.ignore_level for x in inputs]
+            above = evidence.asked_maps(classes) - targets.boxes.new_tensor(levels)[:, None, None]
+            ignored = IgnoreRegions(above.flatten(0, 1).clamp(min=-10), labelled)
         losses = vote_losses(decoded.dense, asked, evidence.grid, ignored)
         losses |= query_losses(decoded.layers, decoded.starts, asked, evidence.grid, ignored)
         count = count_objects(inputs)
@@ -206,40 +214,55 @@ class ClassMaps(Detector):
 
     def detect(self, inputs: Batch) -> list[Instances]:
         features = [self.backbone.features_of(image).to(self.device) for image in inputs]
-        if len({x.shape for x in features}) > 1:  # padding would change an image's result
-            return [self.detect([x | {"features": f}])[0] for x, f in zip(inputs, features)]
+        # Padding would change an image's result.
+        if self.options.FIXED_LIMITS and len({x.shape for x in features}) == 1:
+            found = list(map(Found._make, zip(*self.find(features))))
+        else:
+            found = [Found(*(part[0] for part in self._find_all(x))) for x in features]
         results = []
-        for image, boxes, scores, classes in zip(inputs, *self.find(features)):
+        for image, (boxes, scores, classes) in zip(inputs, found):
             (height, width), count = output_size(image), int((scores > 0).sum())
             pixels = boxes[:count] * boxes.new_tensor([width, height] * 2)
             fields = {"scores": scores[:count], "pred_classes": classes[:count]}
             results.append(Instances((height, width), pred_boxes=Boxes(pixels), **fields))
         return results
 
-    def find(self, features: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        """From B equally large (h, w, F) backbone maps to each image's best D detections.
+    def find(self, features: Sequence[Tensor]) -> Found:
+        """From B equally large (h, w, F) backbone maps, in tensors of a fixed shape."""
+        evidence, classes, wanted = self._rank_classes(features)
+        ways = slice(self.test_ways if self.options.FIXED_LIMITS else None)
+        found = self._search(evidence, classes[:, ways], self.num_queries, wanted[:, ways])
+        return found.best(self.max_detections)
 
-        Returns:
-            (B, D, 4) normalised xyxy boxes, and (B, D) scores and classes. Duplicates score zero.
-        """
+    def _find_all(self, features: Tensor) -> Found:
+        """`find` for one image, with as many queries and detections as it needs."""
+        if self.options.FIXED_LIMITS or not self.bank.filled.any():
+            return self.find([features])
+        evidence, classes, wanted = self._rank_classes([features])
+        search, tokens = partial(self._search, evidence), evidence.tokens.shape[1]
+        parts = search_crowds(search, classes[wanted], self.num_queries, tokens, self.options)
+        found = Found(*(torch.cat(part, dim=1) for part in zip(*parts)))
+        return found.best(max(self.max_detections, 2 * confident(found, self.options)))
+
+    def _rank_classes(self, features: Sequence[Tensor]) -> tuple[Evidence, Tensor, Tensor]:
+        """The evidence, each image's (B, K) classes by their presence, and which to search for."""
         prototypes = self.space.prototypes(*self.bank.means())
         with autocast(self.precision, self.device):
             # Image by image, which stays in the processor's cache.
             evidence = self.evidence(torch.stack([*map(self.space, features)]), prototypes)
             presence = evidence.presence().masked_fill(~self.bank.filled, -torch.inf)
-            classes = presence.topk(min(self.test_ways, presence.shape[1])).indices
-            last = self.decode(evidence, classes).layers.layer(-1)
-        scores, order = last.logits[..., 0].sigmoid().topk(last.logits.shape[1])
-        boxes = clip_boxes(last.boxes.gather(1, order[..., None].expand(-1, -1, 4)))
-        overlaps = iou_and_giou(boxes[:, :, None], boxes[:, None])[0]
-        votes = (overlaps > self.options.VOTING_IOU) * scores[:, None].clamp(min=1e-4) ** 2
-        boxes = cxcywh_to_xyxy(votes @ boxes / votes.sum(-1, keepdim=True)).clamp(0, 1)
-        known = self.bank.filled[classes].flatten()[:, None]
-        kept = survivors(overlaps, self.nms_thresh, self.options.NMS_ROUNDS)
-        scores = (scores * kept * known).reshape(len(features), -1)
-        scores, best = scores.topk(torch.sym_min(self.max_detections, scores.shape[1]))
-        boxes = boxes.reshape(len(features), -1, 4).gather(1, best[..., None].expand(-1, -1, 4))
-        return boxes, scores, classes.gather(1, best // order.shape[1])
+        presence, classes = presence.topk(presence.shape[1])
+        likeliest = torch.arange(presence.shape[1], device=self.device) < self.test_ways
+        wanted = likeliest | (presence >= self.options.PRESENCE_LEVEL)
+        return evidence, classes, wanted & self.bank.filled[classes]
+
+    def _search(
+        self, evidence: Evidence, classes: Tensor, queries: int, wanted: Tensor | None = None
+    ) -> Found:
+        with autocast(self.precision, self.device):
+            last = self.decode(evidence, classes, queries).layers.layer(-1)
+        wanted = self.bank.filled[classes] if wanted is None else wanted
+        return merge_queries(last, classes, wanted, self.nms_thresh, self.options)
 
     def before_training(self, cfg: CfgNode, dataset: Dataset) -> None:
         """Take the supports of the classes to learn, and in base training the feature space."""
@@ -251,13 +274,18 @@ class ClassMaps(Detector):
         if not (self.options.ON_SHOTS and cfg.ADAPT.KEEP_KNOWN):
             self.bank.clear()
         new = ~self.bank.filled
-        records = bank_records(dataset, new.nonzero()[:, 0].tolist(), self.bank.size)
+        if self.options.ON_SHOTS and cfg.ADAPT.UPDATE_KNOWN:
+            new |= new.new_tensor([count > 0 for count in dataset.counts().values()])
+        # A known class keeps at least half of its bank.
+        room = [self.bank.size - min(n, self.bank.size // 2) for n in self.bank.counts.tolist()]
+        records = bank_records(
+            dataset, {label: room[label] for label in new.nonzero()[:, 0].tolist()}
+        )
         for record in track(records, "Supports"):
             image = mapper(record)
             classes, boxes, valid = self.targets([image])
-            supports = pool_supports(
-                self._unit_tokens(image), boxes[valid], self.options.CONTEXT_SHARE
-            )
+            tokens = self._unit_tokens(image)
+            supports = pool_supports(tokens, boxes[valid], self.options.CONTEXT_SHARE)
             self.bank.add(supports, classes[valid], image_key(record.get("image_id")))
         self.learning.copy_(new & self.bank.filled)
 

@@ -16,7 +16,8 @@ from detectron2.config import CfgNode
 from PIL import Image, ImageEnhance
 
 from dape_d2.data.dataset import Dataset, Record, make_annotation, xyxy
-from dape_d2.data.mapper import read_image
+from dape_d2.data.loader import NEGATIVE
+from dape_d2.data.mapper import in_memory, read_image
 from dape_d2.predict.tiling import Tiling, Window
 from dape_d2.utils.progress import track
 
@@ -26,6 +27,7 @@ MIN_PIECE, MARGIN = 140, 1.3
 MAX_LOG_ZOOM, MAX_LOG_COLOUR = 0.35, 0.25
 # Images that prediction would cut into tiles get a further mosaic for this many objects.
 OBJECTS_PER_MOSAIC, MAX_FURTHER_MOSAICS = 8, 400
+TILES_PER_NEGATIVE = 4
 ATTEMPTS = 20
 TURNS = Image.Transpose.FLIP_LEFT_RIGHT, Image.Transpose.FLIP_TOP_BOTTOM, Image.Transpose.TRANSPOSE
 
@@ -99,15 +101,18 @@ class _Planner:
 
 
 def with_mosaics(shots: Dataset, cfg: CfgNode, folder: Path) -> Dataset:
-    """Add the mosaics that `cfg.ADAPT` asks for, as files in `folder`.
+    """Add the mosaics that `cfg.ADAPT` asks for. Their features go to `folder`.
 
     They take the place of images that prediction would cut into tiles.
     """
     if not cfg.ADAPT.MOSAIC_MEGAPIXELS:
         return shots
-    tiling, whole, tiled = Tiling.from_config(cfg), [], []
+    tiling, whole, tiled = Tiling.for_training(cfg), list[Record](), []
+    rng = np.random.default_rng(max(cfg.SEED, 0))
     for record in shots.records:
-        if is_tiled(record, tiling):
+        if is_tiled(record, tiling) and record.get(NEGATIVE):
+            whole += _negative_tiles(record, tiling, cfg.INPUT.MAX_SIZE_TRAIN, folder, rng)
+        elif is_tiled(record, tiling):
             tiled += [annotation["category_id"] for annotation in record["annotations"]]
         else:
             whole.append(record)
@@ -131,7 +136,7 @@ def make_mosaics(
     turned_share: float = 0.0,
     seed: int = 0,
 ) -> list[Record]:
-    """Write `count` images of this (width, height), whose objects are as large as in prediction.
+    """`count` images of this (width, height), whose objects are as large as in prediction.
 
     The classes take turns to lead an image, so none is left out if `count` is at least their
     number. Each annotation's "source" is the id of the image that it comes from.
@@ -151,27 +156,29 @@ def make_mosaics(
 
     canvases = [Image.new("RGB", size) for _ in range(count)]
     annotations: list[list[Record]] = [[] for _ in range(count)]
+    files: list[list[str]] = [[] for _ in range(count)]
     for index in track(sorted(pieces), "Mosaics"):  # each image is decoded once
         record = dataset.records[index]
         image = Image.fromarray(read_image(record))
         for mosaic, piece in pieces[index]:
             canvases[mosaic].paste(_pixels(image, piece), piece.cell[:2])
             annotations[mosaic] += _annotations(*labelled[index], piece, record["image_id"])
-    records = []
-    for mosaic, (canvas, own) in enumerate(zip(canvases, annotations)):
-        canvas.save(file := folder / f"{mosaic}.bmp")
-        records.append(
-            {
-                "file_name": str(file),
-                "image_id": file.name,
-                "width": size[0],
-                "height": size[1],
-                "annotations": own,
-                "sources": [annotation["source"] for annotation in own],
-                "scratch": str(folder),
-            }
-        )
-    return records
+            files[mosaic].append(record["file_name"])
+    return [
+        in_memory(canvas, f"mosaic {mosaic}", own_files, folder)
+        | {"annotations": own, "sources": [annotation["source"] for annotation in own]}
+        for mosaic, (canvas, own, own_files) in enumerate(zip(canvases, annotations, files))
+    ]
+
+
+def _negative_tiles(
+    record: Record, tiling: Tiling, side: int, folder: Path, rng: np.random.Generator
+) -> Iterator[Record]:
+    image = Image.fromarray(read_image(record))
+    for window in rng.permutation(tiling.windows(image.height, image.width))[:TILES_PER_NEGATIVE]:
+        (tile := image.crop(tuple(window.tolist()))).thumbnail((side, side))
+        name = f"{record['image_id']} {window}"
+        yield in_memory(tile, name, [record["file_name"]], folder) | {NEGATIVE: True}
 
 
 def is_tiled(record: Record, tiling: Tiling) -> bool:

@@ -1,10 +1,11 @@
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from blobs import COLOURS, blob_predictor, paint
-from builders import SMALL_VIT, config, random_model
+from builders import SMALL_VIT, config, random_boxes, random_model
 from detectron2.structures import Boxes, Instances, pairwise_iou
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,8 +13,10 @@ from PIL import Image
 
 from dape_d2 import DapeError
 from dape_d2.data.mapper import Mapper
+from dape_d2.predict import duplicates
 from dape_d2.predict.predictor import Predictor
 from dape_d2.predict.tiling import Tiling
+from dape_d2.utils.structures import cxcywh_to_xyxy
 from fewshot import load_model_config
 
 TILING = Tiling.from_config(config())
@@ -35,7 +38,9 @@ SMALL_TFA = [
     ],
 )
 def test_a_saved_model_predicts_what_testing_sees(shapes, tmp_path, name, overrides):
-    cfg = config(*overrides, "TEST.DETECTIONS_PER_IMAGE", 10, name=name)
+    cfg = config(
+        *overrides, "TEST.DETECTIONS_PER_IMAGE", 10, "TEST.CROSS_CLASS_NMS_THRESH", 1, name=name
+    )
     record, predictor = shapes.records[0], Predictor(cfg, random_model(cfg))
     if "meta" in name:
         with torch.no_grad():
@@ -130,3 +135,36 @@ def test_masks_of_a_large_image_are_made_small_and_enlarged():
     (mask,), expected = found.pred_masks.numpy(), image.any(2)
     assert (mask & expected).sum() > 0.9 * (mask | expected).sum()
     assert found.pred_boxes.tensor[0].tolist() == pytest.approx([1500, 300, 2700, 900], abs=16)
+
+
+def test_one_object_has_one_class_unless_the_labels_say_otherwise():
+    person, helmet = (10, 10, 50, 90), (20, 10, 40, 30)
+    image = paint([("red", 250, person), ("green", 200, (10, 12, 50, 90)), ("blue", 150, helmet)])
+    assert blob_predictor().predict(image).pred_names == ["red", "blue"]
+    both = blob_predictor("TEST.COINCIDING_CLASSES", [["green", "red"]])
+    assert both.predict(image).pred_names == ["red", "green", "blue"]
+
+
+@given(seed=st.integers(0, 999), count=st.integers(0, 30))
+def test_suppression_between_classes_equals_brute_force(seed, count):
+    torch.manual_seed(seed)
+    boxes, classes = Boxes(cxcywh_to_xyxy(random_boxes(count))), torch.randint(3, (count,))
+    overlaps, kept = pairwise_iou(boxes, boxes), []
+    for i in range(count):
+        if all(overlaps[i, j] <= 0.3 or classes[i] == classes[j] for j in kept):
+            kept.append(i)
+    found = Instances((1, 1), pred_boxes=boxes, pred_classes=classes, place=torch.arange(count))
+    with mock.patch.object(duplicates, "BLOCK", 7):
+        result = duplicates.without_rivals(found, ~torch.eye(3, dtype=torch.bool), 0.3)
+    assert result.place.tolist() == kept
+
+
+def test_a_large_image_is_taken_at_the_scale_at_which_its_objects_are_clear():
+    predictor, seen = blob_predictor("TEST.TILES.ALWAYS", False), []
+    predictor.model.register_forward_hook(lambda *_: seen.append(1))
+    # The same scene in more pixels. Only tiles would show the speck, which is no object.
+    card, speck = ("red", 230, (300, 200, 700, 600)), ("blue", 200, (480, 380, 490, 390))
+    assert predictor.predict(paint([card, speck], 800, 1000)).pred_names == ["red"]
+    assert len(seen) <= 3
+    wider = [("blue", 200, (x, 100, x + 10, 110)) for x in (50, 480, 900)]
+    assert predictor.predict(paint(wider, 800, 1000)).pred_names == ["blue"] * 3

@@ -9,8 +9,10 @@ from torch.testing import assert_close
 from torchvision.ops import box_iou, nms
 
 from dape_d2.data.dataset import Dataset
+from dape_d2.data.mapper import read_image
 from dape_d2.utils.structures import Predictions, Targets, cxcywh_to_xyxy
 from dape_d2.weights import load_weights, save_model
+from fewshot.methods.class_maps import encoder
 from fewshot.methods.class_maps.bank import (
     ExemplarBank,
     bank_records,
@@ -19,6 +21,7 @@ from fewshot.methods.class_maps.bank import (
 from fewshot.methods.class_maps.encoder import survivors
 from fewshot.methods.class_maps.episodes import mirror_and_pad, targets_of_pairs
 from fewshot.methods.class_maps.losses import IgnoreRegions, query_losses, vote_losses
+from fewshot.methods.class_maps.search import Found
 from fewshot.methods.class_maps.space import WHITENING, FeatureSpace
 from fewshot.methods.class_maps.windows import crop_axis, inside
 
@@ -98,7 +101,7 @@ def test_base_training_draws_every_number_of_shots_and_all():
 
 def test_supports_come_from_as_many_images_as_possible():
     crowded = [{"annotations": [{"category_id": 0}] * 5}] * (BANK_SIZE - 2)
-    records = bank_records(Dataset(("a",), crowded), [0], BANK_SIZE)
+    records = bank_records(Dataset(("a",), crowded), {0: BANK_SIZE})
     assert [len(r["annotations"]) for r in records] == [2, 2] + [1] * (BANK_SIZE - 4)
 
 
@@ -155,3 +158,53 @@ def test_detections_depend_neither_on_the_order_of_classes_nor_on_the_batch(shap
         assert_close(second.scores, first.scores)
         assert_close(second.pred_boxes.tensor, first.pred_boxes.tensor)
         assert torch.equal(len(shapes.classes) - 1 - second.pred_classes, first.pred_classes)
+
+
+@pytest.fixture
+def model(shapes):
+    cfg = config(*SMALL_MAPS, name="fewshot/class-maps_lite.yaml", classes=shapes.classes)
+    with torch.no_grad():
+        (model := random_model(cfg)).before_training(cfg, shapes)
+    return model
+
+
+def test_every_class_that_shows_is_searched_for_beyond_the_likeliest(model, shapes):
+    pixels = np.hstack([read_image(record) for record in shapes.records[:12]])
+    image = {"image": torch.tensor(pixels).permute(2, 0, 1)}
+    shown = {a["category_id"] for record in shapes.records[:12] for a in record["annotations"]}
+    model.max_detections, found = 10**4, []
+    for model.options.FIXED_LIMITS in (True, False):
+        with torch.no_grad():
+            found.append({*model([image])[0]["instances"].pred_classes.tolist()})
+    assert len(found[0]) == model.test_ways < len(shown)
+    assert found[1] >= shown
+
+
+def test_a_crowd_gets_the_queries_and_detections_that_it_needs(model, monkeypatch):
+    objects, counts = [400, *[3] * 8], []
+
+    def search(evidence, classes, queries):
+        counts.append(queries)
+        scores = torch.arange(queries) < torch.tensor(objects)[classes[0], None]
+        labels = classes.repeat_interleave(queries, 1)
+        return Found(torch.zeros(*labels.shape, 4), 0.9 * scores.view(1, -1), labels)
+
+    monkeypatch.setattr(model, "_search", search)
+    model.test_ways = len(objects)
+    found = model([image_input(640, 640)])[0]["instances"]
+    assert found.pred_classes.bincount().tolist() == objects
+    assert counts == [10 * 2**n for n in range(8)]
+
+
+def test_many_queries_are_chosen_as_few_are(model, monkeypatch):
+    dense = Predictions(torch.randn(2, 64, 1), random_boxes(2, 64, dtype=torch.float32))
+    model.options.NMS_ROUNDS = 64
+    expected = model.proposer.select(dense, GRID, 10)
+    monkeypatch.setattr(encoder, "MAX_DENSE_NMS", 1)
+    assert torch.equal(model.proposer.select(dense, GRID, 10), expected)
+
+
+def test_a_full_bank_gives_up_its_oldest_supports():
+    bank = ExemplarBank(1, dim=1, size=3)
+    bank.add(torch.arange(5.0)[:, None], torch.zeros(5, dtype=torch.int64), source=1)
+    assert bank.supports.flatten().tolist() == [2, 3, 4]

@@ -5,7 +5,7 @@ from PIL import Image
 from scipy.ndimage import find_objects, label
 
 from dape_d2.data.dataset import Dataset, make_annotation, xyxy
-from dape_d2.data.mapper import Mapper
+from dape_d2.data.mapper import Mapper, read_image
 from dape_d2.predict.tiling import Tiling
 from dape_d2.utils.files import cache_root
 from fewshot.methods.class_maps.bank import bank_records
@@ -31,9 +31,14 @@ def lite(*overrides):
 def test_boxes_frame_their_pixels_at_the_scale_of_prediction(dataset, tmp_path, tile, zoom):
     boxes = []
     for mosaic in make_mosaics(
-        dataset, 8, (450, 340), tmp_path, Tiling.from_config(lite(), tile), turned_share=1
+        dataset,
+        8,
+        (450, 340),
+        tmp_path,
+        Tiling.from_config(lite("TEST.TILE_SIZE", tile)),
+        turned_share=1,
     ):
-        bright = np.array(Image.open(mosaic["file_name"]))[..., 0] > 100
+        bright = read_image(mosaic)[..., 0] > 100
         spots = [(x.start, y.start, x.stop, y.stop) for y, x in find_objects(label(bright)[0])]
         own = np.array([xyxy(annotation) for annotation in mosaic["annotations"]])
         assert mosaic["sources"] == [1] * len(spots)
@@ -44,10 +49,10 @@ def test_boxes_frame_their_pixels_at_the_scale_of_prediction(dataset, tmp_path, 
     assert np.median(sides.max(1)) == pytest.approx(60 * zoom, rel=0.25)
 
 
-@pytest.mark.parametrize(("tile", "suffixes"), [(0, {"png"}), (100, {"bmp"})])
-def test_supports_come_from_mosaics_only_for_tiled_images(dataset, tmp_path, tile, suffixes):
-    supports = bank_records(with_mosaics(dataset, lite("TEST.TILE_SIZE", tile), tmp_path), [0], 64)
-    assert {record["file_name"][-3:] for record in supports} == suffixes
+@pytest.mark.parametrize(("tile", "generated"), [(0, False), (100, True)])
+def test_supports_come_from_mosaics_only_for_tiled_images(dataset, tmp_path, tile, generated):
+    supports = bank_records(with_mosaics(dataset, lite("TEST.TILE_SIZE", tile), tmp_path), {0: 64})
+    assert {"pixels" in record for record in supports} == {generated}
     assert {record["image_id"] for record in supports} == {1}
 
 

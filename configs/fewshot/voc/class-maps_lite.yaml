@@ -1,0 +1,4 @@
+_BASE_: ../class-maps_lite.yaml
+CLASS_MAPS:
+  # Each of a sweep's runs scores 4,952 images, in batches.
+  FIXED_LIMITS: true

@@ -1,0 +1,73 @@
+"""From the decoder's queries to an image's detections, within limits that follow that image."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from detectron2.config import CfgNode
+from torch import Tensor
+
+from dape_d2.losses.overlap import iou_and_giou
+from dape_d2.utils.structures import Predictions, cxcywh_to_xyxy
+
+from .encoder import clip_boxes, survivors
+
+# Memory grows with the classes that are decoded together.
+CLASSES_AT_ONCE = 16
+
+
+class Found(NamedTuple):
+    """(B, D, 4) normalised xyxy boxes, and (B, D) scores and classes. Duplicates score zero."""
+
+    boxes: Tensor
+    scores: Tensor
+    classes: Tensor
+
+    def best(self, count: int) -> "Found":
+        scores, order = self.scores.topk(torch.sym_min(count, self.scores.shape[1]))
+        boxes = self.boxes.gather(1, order[..., None].expand(-1, -1, 4))
+        return Found(boxes, scores, self.classes.gather(1, order))
+
+
+def merge_queries(
+    last: Predictions, classes: Tensor, wanted: Tensor, nms_thresh: float, options: CfgNode
+) -> Found:
+    """Box voting and NMS among each pair's N queries, for the `wanted` of the (B, W) classes."""
+    scores, order = last.logits[..., 0].sigmoid().topk(last.logits.shape[1])
+    boxes = clip_boxes(last.boxes.gather(1, order[..., None].expand(-1, -1, 4)))
+    overlaps = iou_and_giou(boxes[:, :, None], boxes[:, None])[0]
+    votes = (overlaps > options.VOTING_IOU) * scores[:, None].clamp(min=1e-4) ** 2
+    boxes = cxcywh_to_xyxy(votes @ boxes / votes.sum(-1, keepdim=True)).clamp(0, 1)
+    scores = (
+        scores * survivors(overlaps, nms_thresh, options.NMS_ROUNDS) * wanted.flatten()[:, None]
+    )
+    labels = classes[..., None].expand(-1, -1, order.shape[1])
+    images = len(classes)
+    return Found(boxes.reshape(images, -1, 4), scores.reshape(images, -1), labels.flatten(1))
+
+
+def search_crowds(
+    search: Callable[[Tensor, int], Found],
+    classes: Tensor,
+    queries: int,
+    most: int,
+    options: CfgNode,
+) -> Iterator[Found]:
+    """One image's (W,) classes. A class that fills its queries is searched again with more.
+
+    Args:
+        search: from (1, W) classes and a number of queries for each.
+        most: the image's tokens, each of which can seed one query.
+    """
+    for group in classes.split(CLASSES_AT_ONCE):
+        parts = (x.chunk(len(group), dim=1) for x in search(group[None], queries))
+        for label, found in zip(group, map(Found._make, zip(*parts))):
+            count = queries
+            while count < most and confident(found, options) > options.CROWDED_SHARE * count:
+                count *= 2
+                found = search(label.view(1, 1), count)
+            yield found
+
+
+def confident(found: Found, options: CfgNode) -> int:
+    return int((found.scores >= options.CROWDED_SCORE).sum())
