@@ -1,5 +1,5 @@
 # What every DAPE config shares. Unless a config says otherwise, the model is the paper's R50 one;
-# dape_d2/config.py lists its keys.
+# dape_d2/config/defaults.py lists its keys.
 VERSION: 2
 SEED: 0
 MODEL:

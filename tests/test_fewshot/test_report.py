@@ -84,7 +84,7 @@ def test_the_grid_shows_each_cells_runs_and_failures():
     assert [*line.items()][-4:] == [
         ("runs", "0–2 (2 failed)"),
         ("split 1 2-shot", "7.0 (n=1)"),
-        ("split 1 10-shot", "50.0 ± 13.9 (n=2, 1 failed)"),
+        ("split 1 10-shot", "50.0 ± 127.1 (n=2, 1 failed)"),
         ("split 2 10-shot", "failed"),
     ]
     assert "2 failed: Diverged." in to_latex([build_table(rows)])

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -194,6 +196,15 @@ def test_a_crowd_gets_the_queries_and_detections_that_it_needs(model, monkeypatc
     found = model([image_input(640, 640)])[0]["instances"]
     assert found.pred_classes.bincount().tolist() == objects
     assert counts == [10 * 2**n for n in range(8)]
+
+
+def test_a_negative_image_has_no_ignore_regions(model):
+    image, losses = image_input(96, 96, num_objects=0), {}
+    for level, negative in ((0, False), (1e-6, False), (1e-6, True)):
+        model.episodes = replace(model.episodes, ignore_level=level)
+        torch.manual_seed(0)
+        losses[level, negative] = sum(model.losses([image | {"negative": negative}]).values())
+    assert losses[1e-6, False] < losses[1e-6, True] == losses[0, False]
 
 
 def test_many_queries_are_chosen_as_few_are(model, monkeypatch):
