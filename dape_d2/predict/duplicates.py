@@ -22,8 +22,8 @@ def rival_classes(cfg: CfgNode, classes: Sequence[str]) -> Tensor:
     return rivals
 
 
-def without_rivals(found: Instances, rivals: Tensor, threshold: float) -> Instances:
-    """Greedy NMS between rival classes, on detections that come best first."""
+def runners_up(found: Instances, rivals: Tensor, threshold: float) -> Tensor:
+    """(n,): which of the detections, best first, lose in greedy NMS between rival classes."""
     boxes, classes = found.pred_boxes.tensor, found.pred_classes
     kept = torch.ones(len(found), dtype=torch.bool).numpy()
     for start in range(0, len(found), BLOCK):
@@ -33,4 +33,9 @@ def without_rivals(found: Instances, rivals: Tensor, threshold: float) -> Instan
         for row in beaten.any(1).nonzero()[0]:
             if kept[start + row]:
                 kept &= ~beaten[row]
-    return found[torch.from_numpy(kept)]
+    return torch.from_numpy(~kept)
+
+
+def reported(found: Instances, threshold: float) -> Tensor:
+    """(n,): which of `Predictor.detect`'s detections a user gets at this threshold."""
+    return (found.scores >= threshold) & ~found.runner_up

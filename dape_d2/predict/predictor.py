@@ -17,7 +17,7 @@ from ..data.mapper import View
 from ..utils.errors import DapeError
 from ..utils.files import atomic_folder, require_new
 from ..weights import save_model
-from .duplicates import rival_classes, without_rivals
+from .duplicates import reported, rival_classes, runners_up
 from .fields import Column, to_patches
 from .pictures import draw_instances
 from .tiling import Tiling, Window
@@ -64,7 +64,8 @@ class Predictor:
             `pred_classes`, `pred_names`, and (n, H, W) `pred_masks` if the model makes masks.
         """
         found = self.detect(image, tiles)
-        found = found[found.scores >= self.threshold(threshold)]
+        found = found[reported(found, self.threshold(threshold))]
+        found.remove("runner_up")
         if found.has("pred_patches"):
             masks = np.zeros((len(found), *found.image_size), bool)
             for mask, patch in zip(masks, found.pred_patches):
@@ -74,14 +75,23 @@ class Predictor:
         return found
 
     def detect(self, image: ImageSource, tiles: bool = True) -> Instances:
-        """`predict` for all scores, with compact `pred_patches` in place of `pred_masks`."""
+        """`predict` for all scores, with compact `pred_patches` in place of `pred_masks`.
+
+        Average precision also needs an object's less likely classes. They are flagged as
+        `runner_up`, and their scores are scaled to below the model's threshold.
+        """
         pixels = load_image(image)
         (height, width), detect = pixels.shape[:2], partial(self._detect_in, pixels)
         if tiles:
             found = Tiling.from_config(self.cfg).search(height, width, detect, self.threshold())
         else:
             found = detect((0, 0, width, height))
-        found = without_rivals(found, self._rivals, self.cfg.TEST.CROSS_CLASS_NMS_THRESH)
+        found.runner_up = runners_up(found, self._rivals, self.cfg.TEST.CROSS_CLASS_NMS_THRESH)
+        if found.runner_up.any():
+            found.scores = torch.where(
+                found.runner_up, self.threshold() * found.scores, found.scores
+            )
+            found = found[found.scores.argsort(descending=True, stable=True)]
         found.pred_names = Column(self.classes[label] for label in found.pred_classes.tolist())
         return found
 

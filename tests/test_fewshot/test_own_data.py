@@ -19,7 +19,7 @@ from dape_d2.data.dataset import Dataset, make_annotation
 from dape_d2.data.formats.coco import to_coco
 from dape_d2.data.images import IMAGE_SUFFIXES
 from dape_d2.engine.trainer import Trainer
-from dape_d2.predict.duplicates import rival_classes, without_rivals
+from dape_d2.predict.duplicates import rival_classes, runners_up
 from dape_d2.predict.pictures import JPEG_QUALITY
 from dape_d2.utils.files import cache_root, hash_file, image_marks
 from dape_d2.weights import read_weights, save_model
@@ -253,7 +253,7 @@ def test_onnx_runtime_matches_pytorch_at_any_size(shapes, data, options, tmp_pat
             expected = model.model([{"image": torch.tensor(image).permute(2, 0, 1)}])[0][
                 "instances"
             ]
-        expected = without_rivals(expected, rival_classes(model.cfg, model.classes), 0.7)
+        expected = expected[~runners_up(expected, rival_classes(model.cfg, model.classes), 0.7)]
         assert len(expected) == (scores > 0).sum() > 0
         best, expected = slice(min(3, len(expected))), expected[:3]
         assert_close(scores[best], expected.scores, atol=1e-3, rtol=0)

@@ -140,7 +140,10 @@ def test_masks_of_a_large_image_are_made_small_and_enlarged():
 def test_one_object_has_one_class_unless_the_labels_say_otherwise():
     person, helmet = (10, 10, 50, 90), (20, 10, 40, 30)
     image = paint([("red", 250, person), ("green", 200, (10, 12, 50, 90)), ("blue", 150, helmet)])
-    assert blob_predictor().predict(image).pred_names == ["red", "blue"]
+    assert blob_predictor().predict(image, threshold=0).pred_names == ["red", "blue"]
+    everything = blob_predictor().detect(image)
+    assert everything.pred_names == ["red", "blue", "green"]
+    assert everything.scores[2] == pytest.approx(0.3 * 200 / 255)
     both = blob_predictor("TEST.COINCIDING_CLASSES", [["green", "red"]])
     assert both.predict(image).pred_names == ["red", "green", "blue"]
 
@@ -153,10 +156,10 @@ def test_suppression_between_classes_equals_brute_force(seed, count):
     for i in range(count):
         if all(overlaps[i, j] <= 0.3 or classes[i] == classes[j] for j in kept):
             kept.append(i)
-    found = Instances((1, 1), pred_boxes=boxes, pred_classes=classes, place=torch.arange(count))
+    found = Instances((1, 1), pred_boxes=boxes, pred_classes=classes)
     with mock.patch.object(duplicates, "BLOCK", 7):
-        result = duplicates.without_rivals(found, ~torch.eye(3, dtype=torch.bool), 0.3)
-    assert result.place.tolist() == kept
+        result = duplicates.runners_up(found, ~torch.eye(3, dtype=torch.bool), 0.3)
+    assert (~result).nonzero()[:, 0].tolist() == kept
 
 
 def test_a_large_image_is_taken_at_the_scale_at_which_its_objects_are_clear():
