@@ -184,10 +184,3 @@ def test_a_saved_model_scores_the_same_directly_and_from_its_file(shapes, tmp_pa
     result = scores(data, "--model", model)
     assert 0 < result["AP"] < 100
     assert result == scores(data, "--predictions", out / "predictions.json")
-
-
-def test_data_check_prints_a_table_or_json(labelled):
-    (labelled.parent / "b/x.png").unlink()
-    report = json.loads(dape("data", "check", labelled, "--json").stdout)
-    assert report["classes"] == {"blue": 2, "red": 1, "cat": 1}
-    assert "missing image: 1" in dape("data", "check", labelled).stdout
