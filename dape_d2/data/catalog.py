@@ -8,6 +8,7 @@ from ..utils.errors import DapeError
 from .dataset import Dataset
 from .formats import read_data
 from .formats.coco import read_coco
+from .formats.discovery import Purpose
 from .formats.voc import read_voc
 
 
@@ -15,14 +16,15 @@ def is_voc(name: str) -> bool:
     return MetadataCatalog.get(name).get("evaluator_type") == "pascal_voc"
 
 
-def load_dataset(name: str, images: str = "") -> Dataset:
+def load_dataset(name: str, images: str = "", purpose: Purpose | None = None) -> Dataset:
     """A COCO file's images are in the folder `images`, or by default in a usual place.
 
+    If they lie in folders such as train and test, `purpose` chooses among them.
     VOC and COCO sets go through our readers: Detectron2 0.6's VOC reader fails on NumPy 2.
     """
     if name not in DatasetCatalog:
         if name.lower().endswith(".json"):
-            return read_data(Path(name), Path(images) if images else None)
+            return read_data(Path(name), images or None, purpose=purpose)
         raise DapeError(f"No data set is registered as {name!r}, and it is not a .json file.")
     metadata = MetadataCatalog.get(name)
     if is_voc(name) and metadata.get("dirname"):

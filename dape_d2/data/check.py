@@ -9,37 +9,48 @@ from typing import Any
 
 from ..utils.errors import DapeError
 from ..utils.progress import track
-from .formats import inspect_data
+from .formats.assemble import assemble
+from .formats.discovery import choose, unclear_message
+from .formats.parts import divide
+from .formats.scope import survey
 from .images import check_decodes
 from .problems import Problem
 
 
 def check_data(path: Path, images: Path | None = None, part: str | None = None) -> dict[str, Any]:
     """Totals over all parts, or only `part`. Every image is decoded, to find truncated files."""
-    parts = inspect_data(path, images, part)
-    problems = [problem for _, found in parts.values() for problem in found]
+    scope = survey(path, images)
+    division = divide(scope)
+    everything = [entry for entries in division.parts.values() for entry in entries]
+    names = [choose(path, division, part, None)] if part else division.parts
+    problems = (
+        [Problem("unclear_parts", None, unclear_message(division))] if division.unclear else []
+    )
     classes: Counter[str] = Counter()
-    owners: dict[str, str] = {}
-    for name, (dataset, _) in parts.items():
+    # Parts may overlap, as trainval and val do. The totals count an image in its first.
+    seen, kept, sizes = set[str](), list[str](), {}
+    for name in names:
+        entries = division.parts[name]
+        dataset, found = assemble([e for e in entries if e.image not in seen], everything)
+        seen |= {entry.image for entry in entries}
+        kept += [record["file_name"] for record in dataset.records]
         classes.update(dataset.counts())
-        for file in (record["file_name"] for record in dataset.records):
-            if (owner := owners.setdefault(file, name)) != name:
-                problems.append(
-                    Problem("repeated_image", file, f"{file} is in {owner} and {name}.")
-                )
+        problems += found
+        sizes[name] = sum(map({*kept}.__contains__, (entry.image for entry in entries)))
     unread = {p.file for p in problems if p.kind in ("missing_image", "unreadable_image")}
-    problems += _undecodable([file for file in owners if file not in unread])
+    problems += _undecodable([file for file in dict.fromkeys(kept) if file not in unread])
     problems += [
         Problem("unused_class", None, f"The class {name} has no objects.")
         for name, count in classes.items()
         if not count
     ]
-    sizes = {name: len(dataset.records) for name, (dataset, _) in parts.items()}
+    problems += [*division.problems, *scope.inventory.problems()]
     return {
-        "images": sum(sizes.values()),
+        "images": len(kept),
         "instances": classes.total(),
         "classes": dict(classes),
         "parts": sizes,
+        "files": scope.inventory.summary(),
         "problems": [problem._asdict() for problem in problems],
     }
 

@@ -80,13 +80,16 @@ def read_bytes(path: Path) -> bytes:
         raise DapeError(f"{path}: {error.strerror}.") from error
 
 
-def read_lines(path: Path) -> list[str]:
-    """A text file's lines, stripped, without the blank ones."""
+def read_text(path: Path) -> str:
     try:
-        lines = read_bytes(path).decode("utf-8-sig").splitlines()
+        return read_bytes(path).decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise DapeError(f"{path} is not UTF-8 text. Save it as such.") from error
-    return [line.strip() for line in lines if line.strip()]
+
+
+def read_lines(path: Path) -> list[str]:
+    """A text file's lines, stripped, without the blank ones."""
+    return [line.strip() for line in read_text(path).splitlines() if line.strip()]
 
 
 def read_yaml(path: Path) -> Any:
@@ -110,7 +113,8 @@ class Dataset:
     Attributes:
         classes: names, indexed by the annotations' `category_id`.
         records: one Detectron2 dataset dict an image. Annotations may carry the flags
-            `iscrowd` (COCO) and `difficult` (VOC), and their `position` in a COCO file.
+            `iscrowd` (COCO) and `difficult` (VOC), and their `position` in a COCO file. An image
+            without annotations is known to be empty, unless its record has `unlabelled`.
         class_ids: what the annotation files call the classes, if they number them. For outputs.
     """
 

@@ -6,8 +6,10 @@ from typing import Any
 
 from dape_d2.data.dataset import Dataset, read_yaml
 from dape_d2.data.formats import read_data
+from dape_d2.data.formats.discovery import Purpose
 from dape_d2.evaluation import METRICS
 from dape_d2.utils.errors import DapeError
+from dape_d2.utils.files import hash_file_once
 
 from .benchmark import Benchmark, Part, hold_out
 
@@ -19,17 +21,13 @@ def load_custom(path: Path) -> Benchmark:
     """Paths in the file are relative to it. Classes without a training box are left out."""
     options, root = _read_options(path), path.resolve().parent
 
-    def read(part: str) -> Dataset:
+    def read(part: Purpose) -> Dataset:
         images = options.get(f"{part}_images", options.get("images"))
-        data = root / options[part]
-        # A benchmark names a part of a VOC folder by its list; the folder itself is all of it.
-        whole = (data / "Annotations").is_dir()
-        return read_data(data, images and root / images, part=None if whole else part)
+        return read_data(root / options[part], images and root / images, purpose=part)
 
     train, test = read("train"), read("test")
     classes = tuple(name for name, count in train.counts().items() if count)
-    files = {os.path.realpath(record["file_name"]) for record in train.records}
-    if shared := sorted(files & {os.path.realpath(record["file_name"]) for record in test.records}):
+    if shared := _also_in(train, test):
         raise DapeError(f"{path}: {len(shared)} test images, such as {shared[0]}, are trained on.")
 
     splits = {}
@@ -49,6 +47,19 @@ def load_custom(path: Path) -> Benchmark:
         splits=splits,
         metric=METRICS[options.get("metric", "coco")],
     )
+
+
+def _also_in(train: Dataset, test: Dataset) -> list[str]:
+    """The test images that are training images, or copies of them."""
+    trained, tested = (
+        {os.path.realpath(record["file_name"]) for record in data.records} for data in (train, test)
+    )
+    sizes = {file: os.path.getsize(file) for file in trained | tested if os.path.isfile(file)}
+    # Only files of a size that occurs on both sides need be read.
+    both = {sizes.get(file) for file in trained} & {sizes.get(file) for file in tested}
+    hashes = {file: hash_file_once(Path(file)) for file, size in sizes.items() if size in both}
+    known = {hashes.get(file, file) for file in trained}
+    return sorted(file for file in tested if hashes.get(file, file) in known)
 
 
 def _read_options(path: Path) -> dict[str, Any]:

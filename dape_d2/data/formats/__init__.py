@@ -1,5 +1,9 @@
-"""Annotation formats. They need no PyTorch."""
+"""Annotation formats. They need no PyTorch.
 
-from .discovery import inspect_data, read_data
+path -> scope (an inventory of files) -> entries (parsed, with their images) -> assign and parts
+-> assemble (a data set). One module a format does the parsing and nothing else.
+"""
 
-__all__ = ["inspect_data", "read_data"]
+from .discovery import read_data
+
+__all__ = ["read_data"]

@@ -7,13 +7,15 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from ...utils.errors import DapeError
-from ..dataset import BoxMode, Dataset, Record, class_name, finite, read_bytes, xywh
+from ..dataset import BoxMode, Dataset, Record, class_name, finite, read_bytes, xywh, xyxy
+from .shapes import box_shape, note, parsing
 
 OPTIONAL_FIELDS = ("area", "iscrowd", "difficult", "segmentation")
 # Of the files that DAPE writes for users to keep. They give it in "info", beside a "sampler".
 FORMAT_VERSION = 1
 FLAGS = {"false": 0, "true": 1, "": 0}
+NO_CROWD = (None, 0, "", "0", "false")
+CVAT_LICENSES = [{"name": "", "id": 0, "url": ""}]
 
 
 def read_coco(path: Path, image_root: Path, masks: bool = True) -> Dataset:
@@ -22,13 +24,37 @@ def read_coco(path: Path, image_root: Path, masks: bool = True) -> Dataset:
     Without `masks`, segmentations are dropped as they are parsed: they are most of COCO's memory.
     An image whose size is not stated has the size 0.
     """
-    try:
+    with parsing(path, "COCO JSON"):
         content = json.loads(read_bytes(path), object_hook=None if masks else _without_mask)
         return _parse(content, image_root)
-    except KeyError as error:
-        raise DapeError(f"{path}: the field {error} is missing.") from error
-    except (AttributeError, OverflowError, RecursionError, TypeError, ValueError) as error:
-        raise DapeError(f"{path}: not valid COCO JSON: {error}.") from error
+
+
+def read_coco_export(path: Path) -> Dataset:
+    """Read a COCO file as the tool that wrote it means it. File names stay as they are stated."""
+    with parsing(path, "COCO JSON"):
+        content = json.loads(read_bytes(path))
+        dataset = _parse(content, Path())
+        items = content.get("annotations") or []
+        by_cvat = path.stem == "instances_default" or content.get("licenses") == CVAT_LICENSES
+        plain = {item["category_id"] for item in items if item.get("iscrowd") in NO_CROWD}
+        for record in dataset.records:
+            if content.get("annotations") is None:
+                record["unlabelled"] = True
+            for annotation in record["annotations"]:
+                item = items[annotation["position"]]
+                extras = item.get("attributes")
+                extras = extras if isinstance(extras, dict) else {}
+                if (angle := finite(extras.get("rotation") or 0)) and not item.get("segmentation"):
+                    annotation |= box_shape(xyxy(annotation), annotation["category_id"], angle)
+                    annotation.pop("area", None)
+                # CVAT calls every brush mask a crowd. COCO's own stand beside single objects.
+                is_mask = annotation.get("iscrowd") and isinstance(item.get("segmentation"), dict)
+                suspect = by_cvat or "occluded" in extras or item["category_id"] not in plain
+                if is_mask and suspect and extras.get("is_crowd") not in (True, "true"):
+                    annotation["iscrowd"] = 0
+                    name = dataset.classes[annotation["category_id"]]
+                    note(record, "mask_as_crowd", f"a {name} mask with iscrowd 1 is one object")
+        return dataset
 
 
 def _without_mask(node: dict[str, Any]) -> dict[str, Any]:

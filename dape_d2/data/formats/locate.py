@@ -1,25 +1,17 @@
 """Finds the files that annotations name, wherever and however those were saved."""
 
 import os
-import re
 import unicodedata
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 
 from ...utils.errors import DapeError
 from ..images import IMAGE_SUFFIXES
+from .part_names import PART_WORDS, conflict, is_plain, part_named, part_of
 
-PART_WORDS = {
-    "train": "train", "training": "train", "trainval": "trainval", "val": "val", "valid": "val",
-    "validation": "val", "test": "test", "testing": "test",
-}  # fmt: skip
-
-
-def part_named(name: str) -> str | None:
-    """The part of a data set that a name such as `instances_val2017` stands for."""
-    parts = {PART_WORDS[word] for word in re.findall("[a-z]+", name.lower()) if word in PART_WORDS}
-    return parts.pop() if len(parts) == 1 else None
+IMAGE_FOLDERS = ("images", "jpegimages", "imgs")
+LABEL_FOLDERS = ("labels", "annotations", "annots")
 
 
 def list_files(folder: Path, suffixes: Collection[str], nested: bool = False) -> list[Path]:
@@ -50,8 +42,100 @@ def fold(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
+def image_key(name: str) -> str:
+    """What is left of an image's name or path after a move, a conversion or a change of case."""
+    name = fold(name.strip().replace("\\", "/").rpartition("/")[2])
+    stem, dot, suffix = name.rpartition(".")
+    return stem if dot + suffix in IMAGE_SUFFIXES else name
+
+
+def folders_of(name: str) -> list[str]:
+    """The folders that a path from any machine names."""
+    return [step for step in name.replace("\\", "/").split("/")[:-1] if step.strip(".")]
+
+
+def shared(one: Iterable[str], other: Iterable[str]) -> int:
+    """How many leading steps two paths have in common."""
+    count = 0
+    for mine, theirs in zip(one, other):
+        if mine != theirs and fold(mine) != fold(theirs):
+            break
+        count += 1
+    return count
+
+
+def is_within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(os.path.join(folder, ""))
+
+
+def steps_below(path: str, folder: str) -> list[str]:
+    prefix = os.path.join(folder, "")
+    return path[len(prefix) :].split(os.sep) if path.startswith(prefix) else []
+
+
+def twins(path: Path, old: Sequence[str], new: Sequence[str]) -> list[Path]:
+    """What exists with a `new` name for the last `old` one: images/train <-> labels/train."""
+    for folder in (path, *path.parents):
+        if folder.name.lower() in old:
+            others = (f for f in subfolders(folder.parent) if f.name.lower() in new)
+            return [twin for f in others if (twin := f / path.relative_to(folder)).exists()]
+    return []
+
+
+class ImageIndex:
+    """Finds, among known images, the one that lies where an annotation file suggests."""
+
+    def __init__(self, files: Iterable[str], *bases: str) -> None:
+        """`bases` hold the images and the annotations. Folders above them tell nothing."""
+        self._bases, self._files = bases, dict[str, list[str]]()
+        self._places: dict[str, tuple[list[str], set[str], str | None]] = {}
+        for file in files:
+            self._files.setdefault(image_key(file), []).append(file)
+
+    def _place(self, folder: str) -> tuple[list[str], set[str], str | None]:
+        """The steps to a folder, those of them that tell it from others, and its part."""
+        if folder not in self._places:
+            base = next((base for base in self._bases if is_within(folder, base)), folder)
+            steps = steps_below(folder, base)
+            telling = {part_named(step) if is_plain(step) else fold(step) for step in steps}
+            self._places[folder] = steps, {*filter(None, telling)}, part_of(steps)
+        return self._places[folder]
+
+    def find(self, name: str, origin: str, part: str | None, moved: bool = False) -> str | None:
+        """
+        Args:
+            origin: the annotations' folder, followed by their name if they have many images.
+            part: the annotations', whose image is never sought in another part's folder.
+            moved: whether an image may lie in another folder than the one that `name` states.
+        """
+        stated, scores = folders_of(name)[::-1], {}
+        files = self._files.get(image_key(name), [])
+        steps, telling, _ = self._place(origin)
+        part = part_of(stated[:2]) or part
+        for file in files:
+            folder, own = os.path.split(file)
+            its_steps, its_telling, its_part = self._place(folder)
+            depth = shared(stated, reversed(folder.split(os.sep))) if stated else 0
+            if conflict(part, its_part) or (stated and not depth and not moved):
+                continue
+            if len(files) == 1:
+                return file
+            last = tails(name)[-1]
+            scores[file] = (
+                depth,
+                len((telling | {part}) & its_telling),
+                fold(own) == fold(last),
+                last in (own, os.path.splitext(own)[0]),
+                shared(steps, its_steps),
+                -len(its_telling - telling),
+                -len(its_steps),
+            )
+        best = max(scores.values(), default=None)
+        return _only([file for file in scores if scores[file] == best], name) if best else None
+
+
 class ImageFinder:
-    """Looks in `roots` in turn, and last in the folders within the first."""
+    """Finds images that no inventory holds: in `roots` in turn, then within the first."""
 
     def __init__(self, roots: Iterable[Path], part: str | None = None) -> None:
         self.part = part
@@ -70,26 +154,26 @@ class ImageFinder:
         above = Path(os.path.normpath(folder / ".."))
         homes = [images] if images else [
             folder, folder / "images", folder / "JPEGImages", folder / "data",
+            *twins(folder, LABEL_FOLDERS, IMAGE_FOLDERS),
             above / "images", above / "JPEGImages", above,
         ]  # fmt: skip
         part = part_named(name)
-        names = [name, *(word for word in PART_WORDS if PART_WORDS[word] == part)]
+        words = [word for word in PART_WORDS if PART_WORDS[word] == part]
+        names = [name, *words, *map(str.capitalize, words)]
         return cls((home / within for home in homes for within in ("", *names)), part)
 
-    def __call__(self, *names: str) -> str:
-        """The file of the first name that has one, or else where the first one should be."""
-        for name in names:
-            if os.path.isfile(file := self.home / name):
-                return str(file)
-            # A longer path says more than a nearer root, and an exact name more than a like one.
-            for search in (self._exact, self._alike):
-                for tail in tails(name):
-                    # If b/x.jpg is missing, a/x.jpg is not it.
-                    within = self._within if "/" in tail or tail == name else []
-                    for roots in (*([root] for root in self.roots), within):
-                        if found := [file for root in roots for file in search(root, tail)]:
-                            return _only(found, name)
-        return str(self.home / tails(names[0])[0])
+    def find(self, name: str) -> str | None:
+        if os.path.isfile(file := os.path.join(self.home, name)):
+            return os.path.abspath(file)
+        # A longer path says more than a nearer root, and an exact name more than a like one.
+        for search in (self._exact, self._alike):
+            for tail in tails(name):
+                # If b/x.jpg is missing, a/x.jpg is not it.
+                within = self._within if "/" in tail or tail == name else []
+                for roots in (*([root] for root in self.roots), within):
+                    if found := [file for root in roots for file in search(root, tail)]:
+                        return os.path.abspath(_only(found, name))
+        return None
 
     @cached_property
     def _within(self) -> list[Path]:
@@ -112,7 +196,7 @@ class ImageFinder:
         return listing.get(stem + suffix) or listing.get(stem, []) * (suffix in IMAGE_SUFFIXES)
 
 
-def _only(files: list[Path], name: str) -> str:
+def _only(files: Sequence[Path | str], name: str) -> str:
     if len(files) > 1:
         raise DapeError(
             f"The image {name} could be {files[0]} or {files[1]}. "

@@ -1,17 +1,20 @@
-"""Reader for PASCAL VOC's folder layout."""
+"""Reader for PASCAL VOC's XML, as the benchmark and as labelling tools write it."""
 
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Sequence
 from pathlib import Path
 from xml.etree import ElementTree
 
-from ...utils.errors import DapeError
-from ..dataset import Dataset, Record, class_name, finite, make_annotation, read_bytes, read_lines
+from ..dataset import Dataset, Record, class_name, finite, read_bytes, read_lines
+from .shapes import box_shape, by_name, new_record, parsing
 
 VOC_CLASSES = (
     "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow",
     "diningtable", "dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa", "train",
     "tvmonitor",
 )  # fmt: skip
+# The <database> of tools that count pixels from 0: labelImg, CVAT and VoTT; Label Studio.
+FROM_ZERO = ("unknown", "mydatabase")
 
 
 def image_set_file(folder: Path, image_set: str) -> Path:
@@ -19,46 +22,62 @@ def image_set_file(folder: Path, image_set: str) -> Path:
 
 
 def read_voc(folder: Path, image_set: str, classes: Sequence[str] = VOC_CLASSES) -> Dataset:
-    """Read the annotations of the images that `ImageSets/Main/<image_set>.txt` lists."""
-    annotations, images = folder / "Annotations", folder / "JPEGImages"
-    files = ((i, annotations / f"{i}.xml") for i in read_lines(image_set_file(folder, image_set)))
-    return read_voc_files(files, classes, lambda name, *_: str(images / name))
+    """Read the annotations of the images that `ImageSets/Main/<image_set>.txt` lists.
 
-
-def read_voc_files(
-    files: Iterable[tuple[str, Path]], classes: Sequence[str] | None, find: Callable[..., str]
-) -> Dataset:
-    """VOC's one-based inclusive pixels become zero-based edges: xmin and ymin lose 1.
-
-    An image whose size is not stated has the size 0.
-
-    Args:
-        files: image ids with their XML files.
-        classes: None for those that occur, in alphabetical order.
-        find: gives an image's path from its possible names, the likeliest first.
+    VOC's one-based inclusive pixels become zero-based edges: xmin and ymin lose 1.
     """
-    labels, records = {name: label for label, name in enumerate(classes or ())}, []
-    for image_id, path in files:
-        try:
-            root = ElementTree.fromstring(read_bytes(path))
-            if root.tag.lower() != "annotation":
-                raise ValueError(f"not a VOC file: it starts with <{root.tag}>, not <annotation>")
-            objects, stated = root.findall("object"), root.findtext("filename", "").strip()
-            for node in objects if classes is None else ():
-                labels.setdefault(class_name(_text(node, "name")), len(labels))
-            records.append(
-                {
-                    "file_name": find(_image_name(image_id, stated), stated or image_id),
-                    "image_id": image_id,
-                    "height": int(finite(root.findtext("size/height", "").strip() or 0)),
-                    "width": int(finite(root.findtext("size/width", "").strip() or 0)),
-                    "annotations": [_object(node, labels) for node in objects],
-                }
-            )
-        except (ElementTree.ParseError, LookupError, ValueError) as error:
-            raise DapeError(f"{path}: {error}.") from error
-    dataset = Dataset(tuple(labels), records)
-    return dataset.select(sorted(labels)) if classes is None else dataset
+    labels, records = {name: label for label, name in enumerate(classes)}, []
+    for image_id in read_lines(image_set_file(folder, image_set)):
+        path = folder / "Annotations" / f"{image_id}.xml"
+        with parsing(path, "VOC XML"):
+            record, _ = _parse(path, image_id)
+            for annotation in record["annotations"]:
+                if (name := annotation["category_id"]) not in labels:
+                    raise ValueError(f"unknown class {name!r}")
+                annotation["category_id"] = labels[name]
+        del record["other_names"]
+        _count_from_zero(record)
+        file = str(folder / "JPEGImages" / record["file_name"])
+        records.append(record | {"file_name": file, "image_id": image_id})
+    return Dataset(tuple(labels), records)
+
+
+def read_voc_exports(paths: Sequence[Path]) -> list[Dataset]:
+    """One data set a file. Files that name no tool count from 1, unless one of them has a 0."""
+    parsed = []
+    for path in paths:
+        with parsing(path, "VOC XML"):
+            parsed.append(_parse(path, path.stem))
+    unsigned = (record for record, origin in parsed if origin is None)
+    usual = 0 if any(0 in a["bbox"] for record in unsigned for a in record["annotations"]) else 1
+    for record, origin in parsed:
+        if (usual if origin is None else origin) == 1:
+            _count_from_zero(record)
+    return [by_name([record]) for record, _ in parsed]
+
+
+def _parse(path: Path, image_id: str) -> tuple[Record, int | None]:
+    """The record in the file's own numbers, and the number of the first pixel if it tells."""
+    root = ElementTree.fromstring(read_bytes(path))
+    if root.tag.lower() != "annotation":
+        raise ValueError(f"it starts with <{root.tag}>, not <annotation>")
+    stated, size = root.findtext("filename", "").strip(), root.find("size")
+    sides = [] if size is None else [size.findtext(tag, "").strip() for tag in ("width", "height")]
+    record = new_record(_image_name(image_id, stated), *sides)
+    record["other_names"] = [stated or image_id]
+    record["annotations"] = [*map(_object, root.findall("object"))]
+    database = root.findtext("source/database", "").strip().lower()
+    if database in FROM_ZERO or root.find("database") is not None:  # the latter is LabelMe's
+        return record, 0
+    return record, 1 if "voc" in database else None
+
+
+def _count_from_zero(record: Record) -> None:
+    for annotation in record["annotations"]:
+        if "segmentation" not in annotation:  # no tool that turns boxes counts from 1
+            box = annotation["bbox"]
+            for low, high in ((0, 2), (1, 3)):
+                box[low if box[low] <= box[high] else high] -= 1
 
 
 def _image_name(image_id: str, stated: str) -> str:
@@ -67,20 +86,25 @@ def _image_name(image_id: str, stated: str) -> str:
     return f"{image_id}.{suffix if dot and stem.endswith(image_id) else 'jpg'}"
 
 
-def _text(node: ElementTree.Element, tag: str) -> str:
-    if not (text := node.findtext(tag, "").strip()):
-        raise ValueError(f"<{node.tag}> has no <{tag}>")
-    return text
+def _numbers(node: ElementTree.Element, parent: str, tags: Sequence[str]) -> list[float]:
+    box, numbers = node.find(parent), []
+    for tag in tags:
+        if box is None or not (text := box.findtext(tag, "").strip()):
+            raise ValueError(f"<{node.tag}> has no <{parent}/{tag}>")
+        numbers.append(finite(text))
+    return numbers
 
 
-def _number(node: ElementTree.Element, tag: str) -> float:
-    return finite(_text(node, tag))
-
-
-def _object(node: ElementTree.Element, labels: dict[str, int]) -> Record:
-    name = class_name(_text(node, "name"))
-    if name not in labels:
-        raise ValueError(f"unknown class {name!r}")
-    x0, y0, x1, y1 = (_number(node, f"bndbox/{tag}") for tag in ("xmin", "ymin", "xmax", "ymax"))
+def _object(node: ElementTree.Element) -> Record:
+    if not (name := class_name(node.findtext("name", ""))):
+        raise ValueError("<object> has no <name>")
     difficult = int(node.findtext("difficult", "").strip().lower() in ("1", "1.0", "true"))
-    return make_annotation([x0 - 1, y0 - 1, x1, y1], labels[name], difficult=difficult)
+    if node.find("robndbox") is not None:  # roLabelImg's
+        x, y, w, h, angle = _numbers(node, "robndbox", ("cx", "cy", "w", "h", "angle"))
+        box, degrees = [x - w / 2, y - h / 2, x + w / 2, y + h / 2], math.degrees(angle)
+    else:
+        box, degrees = _numbers(node, "bndbox", ("xmin", "ymin", "xmax", "ymax")), 0
+        for attribute in node.iter("attribute"):  # CVAT's
+            if attribute.findtext("name") == "rotation":
+                degrees = finite(attribute.findtext("value") or 0)
+    return box_shape(box, name, degrees) | {"difficult": difficult}

@@ -1,133 +1,143 @@
-"""Reader for YOLO's label files: a line an object, in fractions of the image's size."""
+"""Reader for YOLO's label files: a line an object, in fractions of the image's size.
 
-from collections.abc import Sequence
-from contextlib import suppress
+A line does not say what it is. After the class come a box, a box with keypoints, or a polygon,
+and Ultralytics may append a confidence and a track. So all lines of a data set decide together.
+"""
+
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from ...utils.errors import DapeError
 from ..dataset import Dataset, Record, finite, make_annotation, read_lines
-from ..images import IMAGE_SUFFIXES, read_header
-from .locate import ImageFinder, fold, list_files, tails
+from .shapes import new_record, polygon_shape
 
 # Boxes may overhang the frame, but larger numbers are pixels.
 MAX_FRACTION = 2
-# An image, and its label file if it has one.
-Pair = tuple[Path, Path | None]
+# How far a box may leave the frame, or a keypoint its box, in a line that looks like a pose.
+POSE_SLACK = 0.02
+BOXES, POLYGONS = "boxes", "polygons"
+
+
+class Row(NamedTuple):
+    file: Path
+    line: str
+    label: float
+    values: list[float]
+
+    def error(self, cause: object) -> DapeError:
+        return DapeError(f"{self.file}: in the line {self.line[:60]!r}: {cause}.")
+
+    @property
+    def track(self) -> int | None:
+        """The last number, if it is written as a whole one and follows a possible confidence."""
+        word = self.line.rsplit(maxsplit=1)[-1]
+        return int(word) if word.isdecimal() and len(self.values) % 2 == 0 else None
 
 
 def read_yolo(
-    sources: Sequence[Path], classes: Sequence[str], images: Path | None, keypoints: bool = False
-) -> Dataset:
-    """An image without a label file has no objects. One that cannot be read has the size 0.
+    paths: Sequence[Path], names: Callable[[Path], Dataset], shape: str | None = None
+) -> list[Dataset]:
+    """One data set a file.
 
     Args:
-        sources: folders of images or labels, text files that list images, or images.
-        keypoints: whether the numbers after a line's first five are keypoints, not a polygon.
+        names: gives the classes of a folder's files, as a data set without images.
+        shape: BOXES or POLYGONS, if the data says what its lines of over six numbers are.
     """
-    pairs = [
-        pair
-        for source in sources
-        for pair in (_listed if source.is_file() else _in_folder)(source, images)
+    files = [_rows(path) for path in paths]
+    long = [row for rows in files for row in rows if len(row.values) > 5]
+    tracked = any((row.track or 0) > 1 and not _has_flags(row) for row in long)
+    shape = shape or _shape(long, tracked)
+    datasets = []
+    for path, rows in zip(paths, files):
+        known = names(path.parent)
+        objects = [_object(row, len(known.classes), shape, tracked) for row in rows]
+        record = new_record(path.stem) | {"relative": True, "annotations": objects}
+        datasets.append(Dataset(known.classes, [record], known.class_ids))
+    return datasets
+
+
+def _rows(path: Path) -> list[Row]:
+    rows = []
+    for line in read_lines(path):
+        if not line.startswith("#"):
+            try:
+                label, *values = map(finite, line.split())
+            except ValueError as error:
+                raise Row(path, line, 0, []).error(error) from error
+            rows.append(Row(path, line, label, values))
+    return rows
+
+
+def _shape(rows: list[Row], tracked: bool) -> str:
+    """What the long rows are. Only polygons differ in length."""
+    if not rows or (tracked and all(len(row.values) == 6 for row in rows)):
+        return BOXES
+    if all(map(_has_flags, rows)) and any(2 in row.values[6::3] for row in rows):
+        return BOXES
+    advice = "In a data.yaml, say `task: segment` for polygons, or `task: detect` for boxes"
+    if not tracked and all(row.track == 1 for row in rows):
+        raise rows[0].error(f"it could end in a corner, or in a confidence and a track. {advice}")
+    if len({len(row.values) for row in rows}) > 1:
+        return POLYGONS
+    if all(_has_flags(row) and _fits_a_pose(row, 3) for row in rows):
+        return BOXES
+    could_be_pose = any(all(_fits_a_pose(row, step) for row in rows) for step in (2, 3))
+    if could_be_pose and not all(_is_outline(_coordinates(row, tracked)) for row in rows):
+        raise rows[0].error(f"it could be a polygon, or a box with keypoints. {advice}")
+    return POLYGONS
+
+
+def _has_flags(row: Row) -> bool:
+    """Whether keypoints of x, y and a visibility could follow a box."""
+    flags = row.values[6::3]
+    return bool(flags) and all(flag in (0, 1, 2) for flag in flags)
+
+
+def _fits_a_pose(row: Row, step: int) -> bool:
+    """Whether the first numbers are a box in the frame, and the rest points in that box."""
+    (x, y, w, h), rest = row.values[:4], row.values[4:]
+    if max(abs(x - 0.5) + w / 2, abs(y - 0.5) + h / 2) > 0.5 + POSE_SLACK or len(rest) < step:
+        return False
+    points = [rest[start : start + 2] for start in range(0, len(rest) - step + 1, step)]
+    inside = [
+        max(abs(px - x) - w / 2, abs(py - y) - h / 2) <= POSE_SLACK
+        for px, py in points
+        if px or py  # an unseen keypoint is at 0, 0
     ]
-    if not any(label for _, label in pairs):
-        raise DapeError(f"{sources[0]}: no .txt label files, beside the images or in labels/.")
-    unique = len({image.stem for image, _ in pairs}) == len(pairs)
-    records: list[Record] = []
-    for image, label in pairs:
-        height = width = 0
-        with suppress(DapeError):  # it is reported with the data's other problems
-            height, width, _ = read_header(image)
-        objects = _objects(label, len(classes), (width, height), keypoints) if label else []
-        records.append(
-            {
-                "file_name": str(image),
-                "image_id": image.stem if unique else len(records) + 1,
-                "height": height,
-                "width": width,
-                "annotations": objects,
-            }
-        )
-    return Dataset(tuple(classes), records, tuple(range(len(classes))))
+    return sum(inside) >= 0.8 * len(inside)
 
 
-def twin(path: Path, old: str, new: str) -> Path:
-    """The path with `new` for its last folder called `old`: images/train <-> labels/train."""
-    steps = path.parts
-    if old not in steps:
-        return path
-    last = len(steps) - 1 - steps[::-1].index(old)
-    return Path(*steps[:last], new, *steps[last + 1 :])
+def _is_outline(values: list[float]) -> bool:
+    """An oriented box, or five and more corners that go round one way: no pose does by chance."""
+    points = np.reshape(values, (-1, 2))
+    if len(points) < 5:
+        return len(points) == 4 and np.allclose(points[::2].sum(0), points[1::2].sum(0), atol=2e-3)
+    around = np.unwrap(np.arctan2(*(np.vstack([points, points[:1]]) - points.mean(0)).T))
+    steps = np.diff(around)
+    return bool(abs(steps.sum()) < 7 and (steps.min() >= 0 or steps.max() <= 0))
 
 
-def is_image_list(file: Path) -> bool:
-    return any(Path(line).suffix.lower() in IMAGE_SUFFIXES for line in read_lines(file)[:1])
+def _coordinates(row: Row, tracked: bool) -> list[float]:
+    """A polygon's, without a confidence or a track."""
+    extra = 2 if tracked and row.track is not None else len(row.values) % 2
+    return row.values[: len(row.values) - extra]
 
 
-def _in_folder(source: Path, images: Path | None) -> list[Pair]:
-    source = source.absolute()
-    homes = (source / "labels", twin(source, "images", "labels"), source)
-    folder = next(filter(Path.is_dir, homes))
-    own = next(filter(Path.is_dir, (twin(folder, "labels", "images"), folder)))
-    find = ImageFinder.near(own, images, folder.name)
-    pairs: dict[str, Pair] = {}
-    # Another folder of images may serve several parts: only labels say which are this one's.
-    for image in [] if images else list_files(own, IMAGE_SUFFIXES, nested=True):
-        pairs[fold(str(image.relative_to(own).with_suffix("")))] = (image, None)
-    for label in list_files(folder, [".txt"], nested=True):
-        name = str(label.relative_to(folder).with_suffix(""))
-        if fold(name) in pairs or not _is_other_text(label):
-            pairs[fold(name)] = (Path(find(name)), label)
-    return [pairs[name] for name in sorted(pairs)]
-
-
-def _is_other_text(file: Path) -> bool:
-    name = file.name.lower()
-    return name.startswith(("classes.", "readme", "license")) or is_image_list(file)
-
-
-def _listed(source: Path, images: Path | None) -> list[Pair]:
-    find, pairs = ImageFinder.near(source.parent, images), []
-    lines = [source.name] if source.suffix.lower() in IMAGE_SUFFIXES else read_lines(source)
-    for line in dict.fromkeys(lines):
-        image = Path(find(line))
-        places = (*(source.parent / tail for tail in tails(line)), image)
-        labels = (
-            file.with_suffix(".txt")
-            for place in places
-            for file in (twin(place, "images", "labels"), place)
-        )
-        pairs.append((image, next(filter(Path.is_file, labels), None)))
-    return pairs
-
-
-def _objects(file: Path, num_classes: int, size: tuple[int, int], keypoints: bool) -> list[Record]:
-    objects = []
-    for line in read_lines(file):
-        try:
-            if not line.startswith("#"):
-                numbers = [finite(word) for word in line.split()]
-                objects.append(_object(numbers[:5] if keypoints else numbers, num_classes, size))
-        except ValueError as error:
-            raise DapeError(f"{file}: in the line {line[:60]!r}: {error}.") from error
-    return objects
-
-
-def _object(numbers: list[float], num_classes: int, size: tuple[int, int]) -> Record:
-    # A sixth number is a confidence or a track.
-    label, *values = numbers[:5] if len(numbers) == 6 else numbers
-    if len(values) < 4 or len(values) % 2:
-        raise ValueError("expected a class and then x y width height, or a polygon")
-    if not (label.is_integer() and 0 <= label < num_classes):
-        raise ValueError(f"class {label:g} has no name; there are names for 0 to {num_classes - 1}")
+def _object(row: Row, num_classes: int, shape: str, tracked: bool) -> Record:
+    if len(row.values) < 4:
+        raise row.error("expected a class and then x y width height, or a polygon")
+    if not (row.label.is_integer() and 0 <= row.label < num_classes):
+        last = num_classes - 1
+        raise row.error(f"class {row.label:g} has no name; there are names for 0 to {last}")
+    is_pose = _has_flags(row) and 2 in row.values[6::3] and not tracked
+    values = row.values[:4] if shape == BOXES or is_pose else _coordinates(row, tracked)
+    values = values if len(values) > 4 else row.values[:4]
     if max(map(abs, values)) > MAX_FRACTION:
-        raise ValueError("coordinates must be fractions of the image's size, not pixels")
-    points = np.reshape(values, (-1, 2)) * size
-    if len(points) == 2:
-        centre, sides = points
-        return make_annotation(
-            np.ravel([centre - sides / 2, centre + sides / 2]).tolist(), int(label)
-        )
-    box = np.ravel([points.min(0), points.max(0)]).tolist()
-    return make_annotation(box, int(label), segmentation=[points.ravel().tolist()])
+        raise row.error("coordinates must be fractions of the image's size, not pixels")
+    if len(values) > 4:
+        return polygon_shape(zip(values[::2], values[1::2]), int(row.label))
+    x, y, w, h = values
+    return make_annotation([x - w / 2, y - h / 2, x + w / 2, y + h / 2], int(row.label))

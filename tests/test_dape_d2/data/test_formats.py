@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from builders import write_coco, write_voc
+from exports import IMAGE, write
 from PIL import Image
 
 from dape_d2 import DapeError
@@ -16,7 +17,6 @@ from fewshot.protocol.registry import load_benchmark
 
 # Every layout holds one 64x48 image with this object.
 BOX = ("né", [16, 12, 48, 24])
-IMAGE = object()
 LINE = "1 0.5 0.375 0.5 0.25\n"
 NAMES = "no\nné\n"
 YAML = "names: [no, né]\n"
@@ -34,16 +34,6 @@ def coco(name="a.jpg", image=(), item=(), categories=((0, "no"), (7, "né"))):
 def voc(head="<size><width>64</width><height>48</height></size>", inner=""):
     box = "<bndbox><xmin>17</xmin><ymin>13.0</ymin><xmax> 48 </xmax><ymax>24</ymax></bndbox>"
     return f"<annotation>{head}\n<object>{inner}<name>né</name>{box}</object></annotation>"
-
-
-def write(folder, files, **options):
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        if content is IMAGE:
-            Image.new("RGB", (64, 48)).save(folder / name)
-        else:
-            (folder / name).write_text(content, **{"encoding": "utf-8"} | options)
-    return folder
 
 
 def objects(dataset):
@@ -153,8 +143,8 @@ YOLO_PARTS = in_parts({"images/{}/a.jpg": IMAGE, "labels/{}/a.txt": LINE}, "trai
 )
 def test_parts_are_never_mixed(tmp_path, files):
     folder = write(tmp_path / "data", files)
-    for part, name in (("train", "train"), ("test", "val")):
-        (record,) = read_data(folder, part=part).records
+    for purpose, name in (("train", "train"), ("test", "val")):
+        (record,) = read_data(folder, purpose=purpose).records
         assert Path(record["file_name"]).parent.name.startswith(name)
     with pytest.raises(DapeError, match="has the parts train, val"):
         read_data(folder)
@@ -164,8 +154,10 @@ def test_parts_are_never_mixed(tmp_path, files):
 def test_a_voc_folder_has_the_parts_of_its_lists(tmp_path):
     for name in ("trainval", "test"):
         write_voc(tmp_path, name, {name: []})
-    for part, ids in (("train", ["trainval"]), ("test", ["test"]), (None, ["test", "trainval"])):
-        assert [r["image_id"] for r in read_data(tmp_path, part=part).records] == ids
+    for purpose, ids in (("train", ["trainval"]), ("test", ["test"])):
+        assert [r["image_id"] for r in read_data(tmp_path, purpose=purpose).records] == ids
+    with pytest.raises(DapeError, match="has the parts trainval, test"):
+        read_data(tmp_path)
 
 
 def test_a_benchmark_takes_both_its_parts_from_one_yolo_file(tmp_path):
@@ -199,7 +191,7 @@ YOLO = LAYOUTS["label studio yolo"]
         ({"a.json": coco(), "b.json": coco()}, r"several COCO files: a\.json, b\.json"),
         ({"a.json": coco(), "x/a.jpg": IMAGE, "y/a.jpg": IMAGE}, "could be"),
         ({"a.json": coco(item={"bbox": [1, 2, 3]})}, r"a\.json.*not \[x, y"),
-        ({"annotations.xml": "<annotations/>"}, "not a VOC file"),
+        ({"annotations.xml": "<annotations/>"}, "not valid CVAT XML"),
     ],
 )
 def test_what_is_ambiguous_is_refused_with_its_cause(tmp_path, files, cause):
@@ -238,7 +230,7 @@ def test_class_ids_follow_their_classes_and_leave_the_fingerprint(tmp_path):
 def test_check_counts_every_kind_of_problem(tmp_path):
     images = {f"{name}.jpg": [1] for name in ("thin", "out", "gone", "cut", "size", "fine")}
     content = write_coco(file := tmp_path / "a.json", images, {1: "a", 2: "unused"}, tmp_path)
-    content["annotations"][0]["bbox"][2] = -3
+    content["annotations"][0]["bbox"][2] = 0.5
     content["annotations"][1]["bbox"][2] = 70
     content["images"][4]["width"] = 100
     file.write_text(json.dumps(content))
