@@ -16,3 +16,13 @@ def test_data_check_prints_a_table_or_json(tmp_path):
     (tmp_path / "b.jpg").unlink()
     assert json.loads(check(file, "--json").stdout)["classes"] == {"blue": 2, "red": 1}
     assert "missing image: 1" in check(file).stdout
+
+
+def test_data_check_prints_the_inventory(tmp_path):
+    write_coco(tmp_path / "train.json", {"a.jpg": [3]}, {3: "blue"}, tmp_path / "images")
+    for name in ("README.md", "clip.mp4"):
+        (tmp_path / name).touch()
+    printed = " ".join(check(tmp_path).stdout.split())
+    assert "1 images (train 1)" in printed and "clip.mp4 is not used" in printed
+    for row in (". | COCO | used", ". | irrelevant | ignored", "images | image | used"):
+        assert f"| {row} | 1 |" in printed

@@ -18,6 +18,7 @@ from .kinds import ONE_IMAGE_A_FILE, Kind, names_an_image
 from .lists import ImageList, find_lists, spellings
 from .locate import (
     IMAGE_FOLDERS,
+    fold,
     folders_of,
     image_key,
     is_within,
@@ -59,7 +60,7 @@ def assign(scope: Scope, labelled: list[Entry]) -> Assignment:
     ]
     result = Assignment([*labelled, *bare])
     order = _follow_lists(scope, result, _lists(scope, result))
-    part_at = cache(lambda folder: part_of(inventory.steps(folder)))
+    part_at = cache(inventory.part_at)
     result.shown |= {*result.declared, *filter(None, (part_at(_home(e)) for e in result.entries))}
 
     # In YOLO, an image among labelled ones belongs to the data even without a label file.
@@ -118,11 +119,17 @@ def _follow_lists(scope: Scope, result: Assignment, lists: list[ImageList]) -> d
         if entry.source and entry.kind in ONE_IMAGE_A_FILE:
             keys.add(image_key(os.path.splitext(entry.source)[0]))
         for key in keys:
-            named[key].append(entry)
+            named[key, ""].append(entry)
+            named[key, fold(os.path.basename(_home(entry)))].append(entry)
+
+    def candidates(name: str) -> list[Entry]:
+        key, folder = image_key(name), fold("".join(folders_of(name)[-1:]))
+        return named.get((key, folder)) or named.get((key, ""), [])
+
     for file, part, lines in lists:
         unknown = []
         for line in dict.fromkeys(line for line in lines if not line.startswith("#")):
-            found = (_best(named.get(image_key(n), []), n, file, part) for n in spellings(line))
+            found = (_best(candidates(n), n, file, part) for n in spellings(line))
             if not (entries := next(filter(None, found), [])):
                 unknown.append(line)
             elif len({(e.kind, e.image) for e in entries}) > len({e.kind for e in entries}):
@@ -203,8 +210,8 @@ def _follow_paths(scope: Scope, result: Assignment) -> None:
         if part and not entry.parts and part not in result.declared:
             entry.parts.append(part)
     if not any(entry.parts for entry in result.entries) and not result.declared:
-        steps = scope.inventory.steps
-        parts = {part_of([*steps(origin), *steps(_home(e))]) for e, origin in origins.items()}
+        part_at = cache(scope.inventory.part_at)
+        parts = {part_at(origin) or part_at(_home(entry)) for entry, origin in origins.items()}
         if len(parts) == 1 and (part := parts.pop()):
             for entry in result.entries:
                 entry.parts.append(part)

@@ -58,7 +58,7 @@ def _add(record: Record, node: Node, label: str, groups: dict[Hashable, Record])
         return [finite(node.attrib[name]) for name in names]
 
     degrees = finite(node.get("rotation") or 0)
-    match node.tag:
+    match node.tag if label.strip() else f"{node.tag} without a class":
         case "box":
             box = numbers("xtl", "ytl", "xbr", "ybr")
             record["annotations"].append(shapes.box_shape(box, label, degrees))

@@ -1,6 +1,7 @@
 """Runs the readers over an inventory, and ties what they parsed to image files."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from .kinds import FORMATS, ONE_IMAGE_A_FILE, Kind
 from .label_studio import read_label_studio
 from .labelme import read_labelme
 from .locate import ImageFinder, ImageIndex, image_key, tails
-from .part_names import part_named, part_of
+from .part_names import TRAIN, part_named
 from .scope import Scope
 from .table import read_class_table, read_table
 from .voc import read_voc_exports
@@ -30,6 +31,8 @@ READERS: dict[Kind, Callable[[Path], Dataset]] = {
     Kind.CVAT: read_cvat,
     Kind.CSV: read_table,
 }
+# Few-shot benchmarks keep the images of 10_shot.json in train/.
+SHOTS = re.compile(r"(?i)\d[-_]?shots?(?![a-z])")
 
 
 @dataclass(eq=False, slots=True)
@@ -66,9 +69,10 @@ def read_entries(scope: Scope, unread: Collection[str] = ()) -> list[Entry]:
     # Captions or a half-done conversion must not block the format that describes the images.
     covered = len({entry.image for entry in entries if entry.found})
     for failure, files in failed.items():
-        lost = {part_of(inventory.steps(os.path.splitext(file)[0])) for file in files} - {None}
-        kept = {part_of(inventory.steps(os.path.splitext(e.source or "")[0])) for e in entries}
-        if 2 * covered <= len(inventory.of(Kind.IMAGE)) or not covered or lost - kept:
+        lost = {inventory.part_at(os.path.splitext(file)[0]) for file in files} - {None}
+        kept = {inventory.part_at(os.path.splitext(e.source or "")[0]) for e in entries}
+        few = inventory.kinds[files[0]] in ONE_IMAGE_A_FILE and 2 * len(files) < len(entries)
+        if lost - kept or not (few or 2 * covered > len(inventory.of(Kind.IMAGE))):
             raise failure
         for file in files:
             inventory.explain(file, str(failure).rstrip("."))
@@ -81,7 +85,10 @@ def _parse(scope: Scope, kind: Kind, files: list[str]) -> list[Dataset]:
         return read_voc_exports(paths)
     if kind is Kind.YOLO:
         yaml = scope.yaml or yaml_above(scope.inventory)
-        classes = cache(partial(classes_of, scope.inventory, yaml))
+        lists = [
+            file for file in scope.inventory.of(Kind.NAMES) if not file.lower().endswith(".csv")
+        ]
+        classes = cache(partial(classes_of, scope.inventory, lists, yaml))
         return read_yolo(paths, classes, yaml.shape if yaml else None)
     datasets = [*map(READERS[kind], paths)]
     if kind is Kind.CSV:
@@ -104,7 +111,7 @@ class _Locator:
             known = Inventory(scope.images)
             known.add(scope.images, only=[Kind.IMAGE])
         files = [] if scope.images and known is scope.inventory else known.of(Kind.IMAGE)
-        self.index = ImageIndex(files, known.base, scope.inventory.base)
+        self.index = ImageIndex(files, known.core, scope.inventory.core)
         self.near = cache(self._near)
         # Annotations that were exported without their images lie beside them.
         zipped = scope.path.suffix.lower() == ".zip"
@@ -118,13 +125,15 @@ class _Locator:
     def entries(self, file: str, kind: Kind, dataset: Dataset) -> list[Entry]:
         folder, stem = os.path.split(os.path.splitext(file)[0])
         origin = folder if kind in ONE_IMAGE_A_FILE else os.path.join(folder, stem)
-        own_part = part_of(self.scope.inventory.steps(origin))
+        own_part, own_title = self.scope.inventory.part_at(origin), os.path.basename(origin)
+        if not own_part and kind not in ONE_IMAGE_A_FILE and SHOTS.search(stem):
+            own_part = own_title = TRAIN
         counts = Counter(image_key(record["file_name"]) for record in dataset.records)
         entries = []
         for record in dataset.records:
             first, subset = record["file_name"], record.get("subset") or ""
             place = os.path.join(origin, subset) if subset else origin
-            title = subset or os.path.basename(origin).removeprefix("instances_")
+            title = subset or own_title.removeprefix("instances_")
             part, image = part_named(subset) or own_part, None
             # If b/x.jpg is missing, the a/x.jpg of another record is not it.
             movable = counts[image_key(first)] == 1

@@ -3,6 +3,8 @@
 import os
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
+from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ from ...utils.errors import DapeError
 from ..problems import Problem
 from .kinds import FORMATS, Kind, describe, kind_by_content, kind_by_name
 from .locate import image_key, is_within, steps_below
+from .part_names import is_plain, part_named, part_of
 
 USED, IGNORED, UNUSED = "used", "ignored", "unused"
 NOT_ENTERED = ("__MACOSX", "__pycache__", "node_modules", "site-packages", "@eaDir")
@@ -25,7 +28,7 @@ class Inventory:
     """Paths are absolute, and strings: a data set may have a million.
 
     Attributes:
-        base: the folder that holds everything, to which parts and the report are relative.
+        base: the folder that holds everything.
         kinds: of each file, in the order of their paths.
     """
 
@@ -53,6 +56,11 @@ class Inventory:
                     self._image_keys.add(image_key(name))
         for file in unknown if {*only} != {Kind.IMAGE} else ():
             found[file] = self._look_into(file)
+        # An empty file without an image is a label file only among others.
+        labels = [file for file in unknown if found.get(file) is Kind.YOLO]
+        lone = {file for file in labels if not (self._has_image(file) or os.path.getsize(file))}
+        homes = {os.path.dirname(file) for file in labels if file not in lone}
+        found |= {file: Kind.OTHER for file in lone if os.path.dirname(file) not in homes}
         self.kinds |= {file: found[file] for file in sorted(found) if found[file] in only}
 
     def _walk(self, folder: str, above: tuple[str, ...]) -> Iterator[str]:
@@ -84,9 +92,12 @@ class Inventory:
             self._reasons.setdefault(file, "it is a broken link, or no plain file")
             return Kind.OTHER
         try:
-            return kind_by_content(file, image_key(os.path.splitext(name)[0]) in self._image_keys)
+            return kind_by_content(file, self._has_image(file))
         except OSError as error:
             raise DapeError(f"{file}: {error.strerror}.") from error
+
+    def _has_image(self, file: str) -> bool:
+        return image_key(os.path.splitext(file)[0]) in self._image_keys
 
     def of(self, *kinds: Kind) -> list[str]:
         return [file for file, kind in self.kinds.items() if kind in kinds]
@@ -95,12 +106,25 @@ class Inventory:
         """The names on the way from the base to a path, or none if it lies outside."""
         return steps_below(path, self.base)
 
+    @cached_property
+    def core(self) -> str:
+        """The base without folders that merely wrap the data, and may be called test_drive."""
+        folders = {os.path.dirname(file) for file in self.of(*FORMATS, Kind.IMAGE, Kind.LIST)}
+        steps = self.steps(os.path.commonpath([*folders])) if folders else []
+        wrappers = takewhile(lambda step: not (is_plain(step) and part_named(step)), steps)
+        return os.path.join(self.base, *wrappers)
+
+    def part_at(self, path: str) -> str | None:
+        """The part that a folder lies in, or that a file's path without its suffix names."""
+        return part_of(steps_below(path, self.core))
+
     def use(self, files: Iterable[str]) -> None:
         self._status.update(dict.fromkeys(files, USED))
 
     def ignore(self, files: Iterable[str]) -> None:
         """Those that are not used are of no concern to the user."""
-        self._status = dict.fromkeys(files, IGNORED) | self._status
+        for file in files:
+            self._status.setdefault(file, IGNORED)
 
     def explain(self, file: str, reason: str) -> None:
         """Why a file is unused, should it remain so."""

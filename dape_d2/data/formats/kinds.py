@@ -56,7 +56,7 @@ FOREIGN = (
     (r"\.json", '"classTitle"|"geometryType"', "Supervisely's JSON"),
     (r"\.json", '"items"|"label_id"', "Datumaro's JSON"),
     (r"\.json", '"score"|"detections"', "a file of detections"),
-    (r"\.xml", "<imagesize>|LabelMe", "the XML of MIT's LabelMe web tool"),
+    (r"\.xml", "<imagesize|LabelMe", "the XML of MIT's LabelMe web tool"),
     (r"\.[ct]sv", "annotation_id", "Label Studio's CSV. Export its JSON"),
     (r"\.[ct]sv", "", "a table without the columns filename, class, xmin, ymin, xmax and ymax"),
 )
@@ -114,7 +114,7 @@ def _head(file: str, size: int = HEAD_BYTES) -> str:
 def _xml(head: str) -> Kind:
     root = re.search(r"<(\w+)", re.sub(r"(?s)<!--.*?-->", "", head))
     match root and root[1].lower():
-        case "annotation" if "<imagesize>" not in head and "<sourceAnnotation>" not in head:
+        case "annotation" if "<imagesize" not in head and "<sourceAnnotation>" not in head:
             return Kind.VOC
         case "annotations":
             return Kind.CVAT
@@ -166,7 +166,7 @@ def _text(file: str, has_image: bool) -> Kind:
         return Kind.IRRELEVANT if name.startswith("readme") else Kind.LIST
     lines = (line.strip() for line in _head(file).splitlines())
     first = next((line for line in lines if line and not line.startswith("#")), "")
-    if re.fullmatch(rf"{NUMBER}(\s+{NUMBER}){{4,}}", first):
+    if re.fullmatch(rf"\d+(\.0*)?(\s+{NUMBER}){{4,}}", first):
         return Kind.YOLO
     if names_an_image(first):
         return Kind.LIST

@@ -29,9 +29,9 @@ def read_label_studio(path: Path) -> Dataset:
 def _address(task: Record) -> str:
     data = task.get("data", task)
     texts = [value for value in data.values() if isinstance(value, str)]
-    images = [text for text in texts if names_an_image(_file(text))] or [data.get("image")]
-    if not isinstance(address := data["image"] if data.get("image") in images else images[0], str):
-        raise ValueError(f"the task {task.get('id')} names no image")
+    images = [text for text in texts if names_an_image(_file(text))]
+    if not isinstance(address := data.get("image") or next(iter(images), None), str):
+        raise ValueError(f"the task {task.get('id')} names no single image")
     return address
 
 

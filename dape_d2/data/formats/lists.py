@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ..dataset import read_bytes, read_lines
 from .inventory import Inventory
 from .kinds import Kind
-from .part_names import PART_WORDS, is_plain, part_named, part_of
+from .part_names import PART_WORDS, is_plain, part_named
 from .shapes import parsing
 
 # VOC's lists for one class say with it whether an image shows the class.
@@ -60,9 +60,10 @@ def _in_folder(inventory: Inventory, files: list[str], folders: set[str]) -> lis
     for file in files:
         path = Path(file)
         name = path.stem.rpartition("_")[2] if file in flagged else path.stem
+        name = name if part_named(name) or not part_named(path.stem) else path.stem
         if parts := _stated_parts(path):
             lists += [ImageList(file, part, lines) for part, lines in parts.items()]
-        elif part := part_named(name) or part_of(inventory.steps(str(path.parent))):
+        elif part := part_named(name) or inventory.part_at(str(path.parent)):
             lists.append(ImageList(file, part, read_lines(path)))
         elif folders & {*LIST_FOLDERS}:
             lists.append(ImageList(file, name, read_lines(path)))
@@ -74,9 +75,7 @@ def _in_folder(inventory: Inventory, files: list[str], folders: set[str]) -> lis
 def _is_class_list(file: str) -> bool:
     with open(file, "rb") as stream:
         lines = stream.read(512).decode("ascii", errors="ignore").splitlines()[:2]
-    return (
-        "_" in Path(file).stem and bool(lines) and all(CLASS_FLAG.search(x.rstrip()) for x in lines)
-    )
+    return "_" in Path(file).stem and all(CLASS_FLAG.search(line.rstrip()) for line in lines)
 
 
 def _stated_parts(path: Path) -> dict[str, list[str]]:

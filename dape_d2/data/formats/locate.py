@@ -12,6 +12,7 @@ from .part_names import PART_WORDS, conflict, is_plain, part_named, part_of
 
 IMAGE_FOLDERS = ("images", "jpegimages", "imgs")
 LABEL_FOLDERS = ("labels", "annotations", "annots")
+MANY_ALIKE = 8
 
 
 def list_files(folder: Path, suffixes: Collection[str], nested: bool = False) -> list[Path]:
@@ -88,17 +89,25 @@ class ImageIndex:
     def __init__(self, files: Iterable[str], *bases: str) -> None:
         """`bases` hold the images and the annotations. Folders above them tell nothing."""
         self._bases, self._files = bases, dict[str, list[str]]()
-        self._places: dict[str, tuple[list[str], set[str], str | None]] = {}
+        self._places: dict[str, tuple[list[str], frozenset[str], str | None]] = {}
+        # The frames of a thousand videos share their names, and are not all compared.
+        self._nearby: dict[tuple[str, str | frozenset[str]], list[str]] = {}
         for file in files:
             self._files.setdefault(image_key(file), []).append(file)
+        for key, alike in self._files.items():
+            for file in alike if len(alike) > MANY_ALIKE else ():
+                folder = os.path.dirname(file)
+                for place in (fold(os.path.basename(folder)), self._place(folder)[1]):
+                    self._nearby.setdefault((key, place), []).append(file)
 
-    def _place(self, folder: str) -> tuple[list[str], set[str], str | None]:
+    def _place(self, folder: str) -> tuple[list[str], frozenset[str], str | None]:
         """The steps to a folder, those of them that tell it from others, and its part."""
         if folder not in self._places:
             base = next((base for base in self._bases if is_within(folder, base)), folder)
             steps = steps_below(folder, base)
-            telling = {part_named(step) if is_plain(step) else fold(step) for step in steps}
-            self._places[folder] = steps, {*filter(None, telling)}, part_of(steps)
+            telling = {fold(s) for s in steps if not is_plain(s) or any(map(str.isdigit, s))}
+            telling |= {part for step in steps if is_plain(step) and (part := part_named(step))}
+            self._places[folder] = steps, frozenset(telling), part_of(steps)
         return self._places[folder]
 
     def find(self, name: str, origin: str, part: str | None, moved: bool = False) -> str | None:
@@ -109,8 +118,9 @@ class ImageIndex:
             moved: whether an image may lie in another folder than the one that `name` states.
         """
         stated, scores = folders_of(name)[::-1], {}
-        files = self._files.get(image_key(name), [])
-        steps, telling, _ = self._place(origin)
+        key, (steps, telling, _) = image_key(name), self._place(origin)
+        nearby = self._nearby.get((key, fold(stated[0]) if stated else telling))
+        files = nearby or self._files.get(key, [])
         part = part_of(stated[:2]) or part
         for file in files:
             folder, own = os.path.split(file)

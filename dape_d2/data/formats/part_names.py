@@ -49,10 +49,11 @@ def is_plain(name: str) -> bool:
 
 
 def part_of(steps: Iterable[str]) -> str | None:
-    """The part of a path. Plain names count most, and then what keeps an image from training."""
-    order = (TRAINVAL, TRAIN, VAL, TEST)
-    named = [(is_plain(s), order.index(part), part) for s in steps if (part := part_named(s))]
-    return max(named)[2] if named else None
+    """The part of a path. Plain names count first, and of those what keeps it from training."""
+    named = [(step, part) for step in steps if (part := part_named(step))]
+    if plain := [part for step, part in named if is_plain(step)]:
+        return max(plain, key=(TRAINVAL, TRAIN, VAL, TEST).index)
+    return named[-1][1] if named else None
 
 
 def conflict(one: str | None, other: str | None) -> bool:

@@ -1,6 +1,7 @@
 """Divides data into parts that hold each image once, and keeps test images from training."""
 
 import os
+import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from ..dataset import xyxy
 from ..problems import Problem
 from .assign import Assignment, assign
 from .entries import Entry, read_entries
+from .inventory import Inventory
 from .kinds import FORMATS, ONE_IMAGE_A_FILE, Kind
 from .locate import image_key
 from .part_names import (
@@ -21,12 +23,12 @@ from .part_names import (
     WHOLE,
     is_plain,
     part_named,
-    part_of,
 )
 from .scope import Scope
 
 Parts = dict[str, list[Entry]]
 ORDER = (TRAIN, VAL, TRAINVAL, TEST)
+OTHER_TASKS = re.compile("^(captions|image_info|labels|panoptic|person_keypoints|stuff)_")
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,9 @@ def divide(scope: Scope, training: bool = True) -> Division:
     The train part is then empty.
     """
     inventory = scope.inventory
-    unread = [] if training else _only_for_training(scope)
-    found = assign(scope, read_entries(scope, unread))
+    superseded = _superseded(inventory)
+    unread = [] if training else _only_for_training(inventory, superseded)
+    found = assign(scope, read_entries(scope, {*superseded, *unread}))
     parts = _claim(scope, found.entries)
     if scope.chosen:
         parts = {WHOLE: parts.get("", [])}
@@ -65,19 +68,41 @@ def divide(scope: Scope, training: bool = True) -> Division:
     inventory.use(file for entry in entries for file in (entry.source, entry.image) if file)
     if unread:
         inventory.ignore([*unread, *inventory.of(Kind.IMAGE)])
-    if not any(entry.kind in (Kind.YOLO, Kind.CSV) for entry in entries):
+    if not any(entry.kind is Kind.YOLO for entry in entries):
         inventory.ignore(inventory.of(Kind.NAMES))
+    for part in sorted(found.declared.keys() - {*parts, ""}) if WHOLE not in parts else ():
+        file = min(found.declared[part])
+        found.problems.append(Problem("missing_part", file, f"{file}: {part} has no images."))
     names = sorted(parts, key=lambda name: ORDER.index(name) if name in ORDER else len(ORDER))
     shown = found.shown - {""} | {*parts}
     return Division({name: parts[name] for name in names}, shown, found.problems, found.unclear)
 
 
-def _only_for_training(scope: Scope) -> list[str]:
-    inventory = scope.inventory
-    files = inventory.of(Kind.COCO)
-    parts = {file: part_of(inventory.steps(os.path.splitext(file)[0])) for file in files}
-    others = inventory.of(*FORMATS, Kind.LIST) != files
-    if others or None in parts.values() or not {VAL, TEST} & {*parts.values()}:
+def _superseded(inventory: Inventory) -> list[str]:
+    """Files such as all.json or captions_val.json, beside those that give each part its boxes."""
+    files = inventory.of(*(kind for kind in FORMATS if kind not in ONE_IMAGE_A_FILE))
+    parts = {file: inventory.part_at(os.path.splitext(file)[0]) for file in files}
+    divided = {TRAIN, TRAINVAL} & {*parts.values()} and {VAL, TEST} & {*parts.values()}
+    found = []
+    for file in files:
+        folder, name = os.path.split(file)
+        boxes = os.path.join(folder, OTHER_TASKS.sub("instances_", name))
+        if boxes != file and boxes in parts:
+            inventory.explain(file, f"{boxes} is read in its place")
+        elif divided and not parts[file]:
+            inventory.explain(file, "it is of no part, and the parts have files of their own")
+        else:
+            continue
+        found.append(file)
+    return found
+
+
+def _only_for_training(inventory: Inventory, superseded: list[str]) -> list[str]:
+    files = [file for file in inventory.of(*FORMATS, Kind.LIST) if file not in superseded]
+    if any(inventory.kinds[file] is not Kind.COCO for file in files):
+        return []
+    parts = {file: inventory.part_at(os.path.splitext(file)[0]) for file in files}
+    if None in parts.values() or not {VAL, TEST} & {*parts.values()}:
         return []
     return [file for file in files if parts[file] in (TRAIN, TRAINVAL)]
 

@@ -10,8 +10,17 @@ from ..dataset import read_lines
 from .archive import unpack
 from .inventory import Inventory
 from .kinds import FORMATS, ONE_IMAGE_A_FILE, Kind, describe, names_an_image
-from .lists import spellings
-from .locate import IMAGE_FOLDERS, folders_of, image_key, twins
+from .lists import LIST_FOLDERS, spellings
+from .locate import (
+    IMAGE_FOLDERS,
+    LABEL_FOLDERS,
+    folders_of,
+    image_key,
+    list_files,
+    subfolders,
+    twins,
+)
+from .part_names import part_named
 from .yolo_yaml import DataYaml, read_data_yaml
 
 FORMAT_NAMES = ", ".join(FORMATS[:-1]) + f" or {FORMATS[-1]}"
@@ -71,12 +80,18 @@ def _folder(path: Path, images: Path | None, folder: Path) -> Scope:
         inventory.add(*twins(folder, IMAGE_FOLDERS, ["labels"]), only=YOLO_KINDS)
     elif inventory.of(Kind.YOLO) and not inventory.of(Kind.IMAGE) and not images:
         inventory.add(*twins(folder, ["labels"], IMAGE_FOLDERS), only=[Kind.IMAGE])
+    if folder.name.lower() in (*IMAGE_FOLDERS, *LABEL_FOLDERS):  # its lists lie beside it
+        lists = [file for file in list_files(folder.parent, [".txt"]) if part_named(file.stem)]
+        sets = [other for other in subfolders(folder.parent) if other.name.lower() in LIST_FOLDERS]
+        if lists or sets:
+            inventory.add(*lists, *sets, only=[Kind.LIST])
     files = sorted(inventory.of(Kind.YAML), key=lambda file: len(inventory.steps(file)))
     if not (files and (inventory.of(Kind.YOLO) or not inventory.of(*FORMATS))):
         inventory.ignore(files)
         return Scope(path, images, inventory)
     depth = len(inventory.steps(files[0]))
-    first, *others = (read_data_yaml(Path(f)) for f in files if len(inventory.steps(f)) == depth)
+    yamls = [read_data_yaml(Path(file)) for file in files if len(inventory.steps(file)) == depth]
+    first, *others = [yaml for yaml in yamls if yaml.names] or yamls
     for other in others:
         if (other.names, other.parts) != (first.names, first.parts):
             names = ("/".join(inventory.steps(str(yaml.file))) for yaml in (first, other))
@@ -125,7 +140,7 @@ def _folders_in(image_list: Path, root: Path) -> list[Path]:
 
 def _named_list(path: Path, images: Path | None, inventory: Inventory, file: Path) -> Scope:
     """A list has only names, so it takes the label files of those names."""
-    homes = (f for f in file.parents[:2] if f.name.lower() in ("imagesets", "splits", "lists"))
+    homes = (f for f in file.parents[:2] if f.name.lower() in LIST_FOLDERS)
     root = next(homes, file).parent
     wanted = {image_key(name) for line in read_lines(file) for name in spellings(line)}
     inventory.add(root, only=(*ONE_IMAGE_A_FILE, Kind.IMAGE))

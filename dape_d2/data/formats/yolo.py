@@ -4,6 +4,7 @@ A line does not say what it is. After the class come a box, a box with keypoints
 and Ultralytics may append a confidence and a track. So all lines of a data set decide together.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -34,7 +35,8 @@ class Row(NamedTuple):
     def track(self) -> int | None:
         """The last number, if it is written as a whole one and follows a possible confidence."""
         word = self.line.rsplit(maxsplit=1)[-1]
-        return int(word) if word.isdecimal() and len(self.values) % 2 == 0 else None
+        follows = len(self.values) % 2 == 0 and self.values[-2] > 0
+        return int(word) if word.isdecimal() and follows else None
 
 
 def read_yolo(
@@ -66,7 +68,9 @@ def _rows(path: Path) -> list[Row]:
             try:
                 label, *values = map(finite, line.split())
             except ValueError as error:
-                raise Row(path, line, 0, []).error(error) from error
+                worded = re.search(r"[^\W\d_]{2}", line)
+                hint = ". YOLO has only numbers; KITTI and DOTA are not read" if worded else ""
+                raise Row(path, line, 0, []).error(f"{error}{hint}") from error
             rows.append(Row(path, line, label, values))
     return rows
 

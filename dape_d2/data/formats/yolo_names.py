@@ -25,11 +25,13 @@ def yaml_above(inventory: Inventory) -> DataYaml | None:
     return None
 
 
-def classes_of(inventory: Inventory, yaml: DataYaml | None, folder: Path) -> Dataset:
-    """The YAML's names, or those in the file nearest to a folder of labels, or else numbers."""
-    files = [file for file in inventory.of(Kind.NAMES) if not file.lower().endswith(".csv")]
+def classes_of(
+    inventory: Inventory, files: list[str], yaml: DataYaml | None, folder: Path
+) -> Dataset:
+    """The YAML's names, or those in the nearest of `files` to the labels, or else numbers."""
     if yaml and (names := yaml.names):
-        inventory.ignore(file for file in files if tuple(read_lines(Path(file))) == names)
+        near = _nearest(files, folder, folder) if files else []
+        inventory.ignore(file for file in near if tuple(read_lines(Path(file))) == names)
     else:
         nearest = _nearest(files, folder, Path(inventory.base))
         lists = {distinct(Path(file), read_lines(Path(file))): file for file in nearest}
@@ -51,7 +53,8 @@ def _nearest(files: list[str], folder: Path, base: Path) -> list[str]:
         return next(filter(None, map(_names_in, places)), [])
     homes = {file: Path(file).parent.parts for file in files}
     ranks = {file: (shared(home, folder.parts), -len(home)) for file, home in homes.items()}
-    return [file for file in files if ranks[file] == max(ranks.values())]
+    best = max(ranks.values())
+    return [file for file in files if ranks[file] == best]
 
 
 def _names_in(folder: Path) -> list[str]:
