@@ -34,7 +34,7 @@ def read_labelme(path: Path) -> Dataset:
 
 
 def _add(record: Record, shape: Record, groups: dict[Hashable, Record]) -> None:
-    label, kind = shape["label"], shape.get("shape_type") or "polygon"
+    label, kind = shape["label"], (shape.get("shape_type") or "polygon").strip().lower()
     points = [(finite(x), finite(y)) for x, y in shape["points"]]
     if label in NO_OBJECT:
         shapes.skip(record, kind, label)

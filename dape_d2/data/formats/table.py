@@ -39,7 +39,7 @@ def read_table(path: Path) -> Dataset:
             raise ValueError(f"expected the columns filename, class, {', '.join(CORNERS)}")
         delimiter, columns, start = layout
         for number, row in islice(enumerate(_rows(text, delimiter), start=1), start, None):
-            if not any(row) or row[0].startswith("#") or _header(row):
+            if not any(row) or (row[0].startswith("#") and not _is_file(row)) or _header(row):
                 continue
             try:
                 _add(records, row, columns)
@@ -71,14 +71,22 @@ def _layout(text: str) -> tuple[str, Columns, int] | None:
         for index, row in enumerate(rows):
             if columns := _header(row):
                 return delimiter, columns, index + 1
-        for index, row in enumerate(rows):
-            boxed = all(re.fullmatch(r"-?[\d.,]*", cell) for cell in row[1:5])
-            if len(row) >= 6 and not any(row[6:]) and boxed and re.search(r"\.[^\W\d]\w+$", row[0]):
-                # Under a header that is not understood, the numbers could be anything.
-                if any(sum(map(bool, above)) >= 6 for above in rows[:index]):
-                    break
-                return delimiter, RETINANET, index
+        # Under a header that is not understood, the numbers could be anything.
+        start = next(
+            (i for i, row in enumerate(rows) if sum(map(bool, row)) > 2 or _is_file(row)), 0
+        )
+        if rows and _is_file(rows[start]) and any(map(_is_retinanet, rows[start:])):
+            return delimiter, RETINANET, start
     return None
+
+
+def _is_file(row: list[str]) -> bool:
+    return len(row) > 1 and bool(re.search(r"\.[^\W\d]\w+$", row[0]))
+
+
+def _is_retinanet(row: list[str]) -> bool:
+    numbers = all(re.fullmatch(r"[-+\d.,eE]*", cell) for cell in row[1:5])
+    return len(row) >= 6 and numbers and not any(row[6:])
 
 
 def _header(row: list[str]) -> Columns | None:

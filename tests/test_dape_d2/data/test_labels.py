@@ -324,6 +324,7 @@ def test_retinanets_class_file_gives_the_ids(read):
     ("files", "cause"),
     [
         ({"x.csv": "a.jpg,1,2,3,4,nut\na.jpg,1,2,,4,nut"}, r"x\.csv.*row 2, xmax is missing"),
+        ({"x.csv": "a.jpg,n/a,2,3,4,nut\na.jpg,1,2,3e1,4,nut"}, "row 1, 'n/a' is no number"),
         ({"x.csv": "a.jpg;1;2;1,024;4;nut"}, "fraction or thousands"),
         ({"a.json": {"shapes": [{"label": "nut"}]}}, r"a\.json.*'points' is missing"),
         ({"a.json": '{"shapes": ['}, r"a\.json: not valid LabelMe"),
