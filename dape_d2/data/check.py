@@ -4,6 +4,7 @@ import os
 import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from itertools import batched, chain
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,9 @@ from .formats.parts import divide
 from .formats.scope import survey
 from .images import check_decodes
 from .problems import Problem
+
+# Fewer hand-overs between threads.
+FILES_A_TASK = 8
 
 
 def check_data(path: Path, images: Path | None = None, part: str | None = None) -> dict[str, Any]:
@@ -65,5 +69,6 @@ def _undecodable(files: list[str]) -> list[Problem]:
 
     # Each thread restores the filters that it found, which may be another thread's.
     with warnings.catch_warnings(), ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-        found = zip(track(files, "Checking images"), pool.map(check, files))
+        batches = pool.map(lambda batch: [*map(check, batch)], batched(files, FILES_A_TASK))
+        found = zip(track(files, "Checking images"), chain.from_iterable(batches))
         return [problem for _, problem in found if problem]
