@@ -48,7 +48,7 @@ def check_data(path: Path, images: Path | None = None, part: str | None = None) 
         for name, count in classes.items()
         if not count
     ]
-    problems += [*division.problems, *scope.inventory.problems()]
+    problems += division.problems
     return {
         "images": len(kept),
         "instances": classes.total(),

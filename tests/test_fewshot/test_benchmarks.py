@@ -2,6 +2,7 @@ import pytest
 from builders import write_coco, write_voc
 from detectron2 import structures
 from detectron2.data.datasets.builtin_meta import COCO_CATEGORIES
+from PIL import Image
 
 from dape_d2 import DapeError
 from dape_d2.data.dataset import BoxMode, data_root
@@ -116,6 +117,8 @@ def test_a_yaml_benchmark_of_voc_folders_finds_its_own_classes(custom, tmp_path)
     write_voc(tmp_path / "a", "fit", {"left out": [("ant", 0, 1, 1, 9, 9)]})
     write_voc(tmp_path / "a", "fit", {"my image": boxes})
     write_voc(tmp_path / "b", "unused", {"x": boxes, "y": []})
+    for name in "xy":  # or they would be copies of the training image
+        Image.new("RGB", (64, 48)).save(tmp_path / f"b/JPEGImages/{name}.jpg")
     benchmark = custom(train="a/ImageSets/Main/fit.txt", test="b", metric="voc07")
     assert benchmark.train.classes == ("no", "yak")
     assert [a["category_id"] for a in benchmark.train.records[0]["annotations"]] == [1, 0]

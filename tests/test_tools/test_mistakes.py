@@ -39,6 +39,8 @@ def files(tmp_path, monkeypatch):
         images = {f"{index}.jpg": [1, 2, 3] for index in range(2)}
         write_coco(Path(name, "x.json"), images, {1: "a", 2: "b", 3: "c"}, Path(name))
     os.truncate("torn/1.jpg", 640)
+    for image in Path("b").glob("*.jpg"):  # or they would be copies of the training images
+        image.write_bytes(image.read_bytes() + b"\0")
     Path("bench.yaml").write_text("{train: a/x.json, test: b/x.json, novel: [c]}")
     texts = {"file": "x", "loop.yaml": "_BASE_: loop.yaml", "list.yaml": "- 1"}
     texts["odd/model.json"] = '{"format_version": 1, "classes": "abc", "trained_on": ""}'

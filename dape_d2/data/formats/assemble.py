@@ -57,6 +57,6 @@ def _image_ids(entries: Sequence[Entry]) -> Sequence[int | str]:
     ]
     ids = [e.record.get("image_id", os.path.basename(path)) for e, path in zip(entries, paths)]
     if len({*ids}) < len(ids):
-        common = os.path.commonpath([*map(os.path.dirname, paths)])
+        common = os.path.commonpath([os.path.dirname(os.path.abspath(path)) for path in paths])
         ids = [os.path.relpath(path, common) for path in paths]
     return ids if len({*ids}) == len(ids) else range(1, len(ids) + 1)

@@ -52,7 +52,7 @@ def read_data(
         raise DapeError(f"{path}: {unclear_message(division)}")
     entries = division.parts[choose(path, division, part, purpose)]
     dataset, problems = assemble(entries, (e for own in division.parts.values() for e in own))
-    log_problems([*division.problems, *scope.inventory.problems(), *problems])
+    log_problems([*division.problems, *problems])
     if not dataset.records:
         hint = f": {problems[0].message} Name their folder with --images." if problems else "."
         raise DapeError(f"{path} has no images{hint}")

@@ -31,6 +31,8 @@ class Kind(StrEnum):
 
 FORMATS = tuple(Kind)[: tuple(Kind).index(Kind.IMAGE)]
 ONE_IMAGE_A_FILE = (Kind.VOC, Kind.YOLO, Kind.LABELME)
+# Their readers say best what is wrong with a file that cannot be recognised.
+BY_SUFFIX = {".json": Kind.COCO, ".xml": Kind.VOC, ".yaml": Kind.YAML, ".yml": Kind.YAML}
 HEAD_BYTES = 4096
 IRRELEVANT = re.compile(
     r"\..*|~\$.*|(readme|licen[cs]e|copying|citation|changelog|requirements)([-_. ].*)?"
@@ -88,6 +90,9 @@ def kind_by_content(file: str, has_image: bool) -> Kind:
         kind = _yaml(_head(file, 2**20))
     elif suffix in (".txt", ".lst", ".list"):
         kind = _text(file, has_image)
+    unknown = kind in (Kind.OTHER, Kind.IRRELEVANT)
+    if unknown and suffix in BY_SUFFIX and os.path.getsize(file) > MAX_ANNOTATION_BYTES:
+        return BY_SUFFIX[suffix]
     if kind is Kind.OTHER and NAMES.fullmatch(name):
         return Kind.NAMES
     # Only now: license_plate_1.xml is no licence.
@@ -125,7 +130,7 @@ def _xml(head: str) -> Kind:
 
 def _json(file: str) -> Kind:
     if os.path.getsize(file) > MAX_ANNOTATION_BYTES:
-        return Kind.COCO  # whose reader refuses it
+        return Kind.OTHER
     content = Path(file).read_bytes().replace(b"\0", b"")
 
     def has(*keys: str) -> bool:

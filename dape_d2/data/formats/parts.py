@@ -36,7 +36,7 @@ class Division:
     """
     Attributes:
         shown: every part that the data hints at, also one without labels or images.
-        problems: those of the layout, not of single annotations.
+        problems: those of the layout and of unused files, not of single annotations.
         unclear: why it cannot be told which images are for testing.
     """
 
@@ -75,7 +75,10 @@ def divide(scope: Scope, training: bool = True) -> Division:
         found.problems.append(Problem("missing_part", file, f"{file}: {part} has no images."))
     names = sorted(parts, key=lambda name: ORDER.index(name) if name in ORDER else len(ORDER))
     shown = found.shown - {""} | {*parts}
-    return Division({name: parts[name] for name in names}, shown, found.problems, found.unclear)
+    problems, unclear = scope.problems(found.problems), [*map(scope.as_given, found.unclear)]
+    for entry in {*entries}:
+        entry.image = scope.as_given(entry.image)
+    return Division({name: parts[name] for name in names}, shown, problems, unclear)
 
 
 def _superseded(inventory: Inventory) -> list[str]:

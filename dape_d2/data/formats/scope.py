@@ -2,14 +2,16 @@
 
 import logging
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from ...utils.errors import DapeError
 from ..dataset import read_lines
+from ..problems import Problem
 from .archive import unpack
 from .inventory import Inventory
-from .kinds import FORMATS, ONE_IMAGE_A_FILE, Kind, describe, names_an_image
+from .kinds import BY_SUFFIX, FORMATS, ONE_IMAGE_A_FILE, Kind, describe, names_an_image
 from .lists import LIST_FOLDERS, spellings
 from .locate import (
     IMAGE_FOLDERS,
@@ -25,8 +27,6 @@ from .yolo_yaml import DataYaml, read_data_yaml
 
 FORMAT_NAMES = ", ".join(FORMATS[:-1]) + f" or {FORMATS[-1]}"
 YOLO_KINDS = (Kind.YOLO, Kind.IMAGE, Kind.NAMES, Kind.OTHER, Kind.IRRELEVANT)
-# Their readers say best what is wrong with a file that was not recognised.
-BY_SUFFIX = {".json": Kind.COCO, ".xml": Kind.VOC}
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +45,19 @@ class Scope:
     inventory: Inventory
     yaml: DataYaml | None = None
     chosen: str | None = None
+
+    def as_given(self, text: str) -> str:
+        """A path or message with paths from the working folder, if the user's was one."""
+        if self.path.is_absolute():
+            return text
+        return re.sub(rf"(?<!\S){re.escape(os.path.join(os.getcwd(), ''))}", "", text)
+
+    def problems(self, found: list[Problem]) -> list[Problem]:
+        """Those found in the layout, and the unused files."""
+        return [
+            Problem(kind, file and self.as_given(file), self.as_given(message))
+            for kind, file, message in (*found, *self.inventory.problems())
+        ]
 
 
 def survey(path: Path, images: Path | None) -> Scope:
