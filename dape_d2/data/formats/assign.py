@@ -26,7 +26,7 @@ from .locate import (
     steps_below,
     twins,
 )
-from .part_names import PART_WORDS, conflict, is_plain, part_named, part_of
+from .part_names import PART_WORDS, TEST, TRAIN, VAL, conflict, is_plain, part_named, part_of
 from .scope import Scope
 from .shapes import new_record
 
@@ -100,15 +100,22 @@ def _lists(scope: Scope, result: Assignment) -> list[ImageList]:
             elif place.is_file():
                 lists.append(ImageList(os.path.abspath(place), part, read_lines(place)))
             else:
-                folder = os.path.abspath(place)
-                labels = [*map(os.path.abspath, twins(place, IMAGE_FOLDERS, ["labels"])), folder]
-                for e in result.entries:
-                    by_label = e.source and any(is_within(e.source, home) for home in labels)
-                    if (by_label or is_within(e.image, folder)) and part not in e.parts:
-                        e.parts.append(part)
+                _follow_folder(result.entries, place, part)
     others = [found for found in find_lists(scope.inventory) if found.part not in yaml.parts]
     taken = {found.file for found in lists}
     return lists + [x for x in others if x.file not in taken and x.part in PART_WORDS]
+
+
+def _follow_folder(entries: list[Entry], place: Path, part: str) -> None:
+    folder = os.path.abspath(place)
+    labels = [*map(os.path.abspath, twins(place, IMAGE_FOLDERS, ["labels"])), folder]
+    for e in entries:
+        by_label = e.source and any(is_within(e.source, home) for home in labels)
+        # Ultralytics would train on a test/ within the training folder.
+        inner = part_of(filter(is_plain, steps_below(_home(e), folder)))
+        held = part == TRAIN and inner in (VAL, TEST)
+        if (by_label or is_within(e.image, folder)) and not held:
+            e.parts += [part] * (part not in e.parts)
 
 
 def _follow_lists(scope: Scope, result: Assignment, lists: list[ImageList]) -> dict[Entry, int]:

@@ -37,7 +37,9 @@ def read_coco_export(path: Path) -> Dataset:
         items = content.get("annotations") or []
         by_cvat = path.stem == "instances_default" or content.get("licenses") == CVAT_LICENSES
         plain = {item["category_id"] for item in items if item.get("iscrowd") in NO_CROWD}
-        for record in dataset.records:
+        for image, record in zip(content["images"], dataset.records):
+            if isinstance(subset := image.get("split") or image.get("subset"), str):
+                record["subset"] = subset
             if content.get("annotations") is None:
                 record["unlabelled"] = True
             for annotation in record["annotations"]:

@@ -1,6 +1,7 @@
 """Every file of a data set, and what became of it: used, plainly irrelevant, or named."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
@@ -16,6 +17,7 @@ from .part_names import is_plain, part_named, part_of
 
 USED, IGNORED, UNUSED = "used", "ignored", "unused"
 NOT_ENTERED = ("__MACOSX", "__pycache__", "node_modules", "site-packages", "@eaDir")
+RUNS = re.compile(r"/runs/(detect|obb|pose|segment|(test|train|val)/exp\d*)$")
 WHY_UNUSED = {
     Kind.IMAGE: "no annotation mentions it",
     Kind.LIST: "it does not say which of the labelled images are for training or testing",
@@ -79,7 +81,12 @@ class Inventory:
             yield folder
             return
         for path, name, is_folder in items:
-            if is_folder and not name.startswith(".") and name not in NOT_ENTERED:
+            if is_folder and RUNS.search(path):
+                self._reasons[path] = (
+                    "it holds a YOLO run's output, which is read only if you name it"
+                )
+                yield path
+            elif is_folder and not name.startswith(".") and name not in NOT_ENTERED:
                 yield from self._walk(path, (*above, real))
             else:
                 yield path
@@ -92,7 +99,7 @@ class Inventory:
             self._reasons.setdefault(file, "it is a broken link, or no plain file")
             return Kind.OTHER
         try:
-            return kind_by_content(file, self._has_image(file))
+            return kind_by_content(file, lambda name: image_key(name) in self._image_keys)
         except OSError as error:
             raise DapeError(f"{file}: {error.strerror}.") from error
 

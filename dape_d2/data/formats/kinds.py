@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
 
@@ -62,6 +63,8 @@ FOREIGN = (
     (r"\.[ct]sv", "annotation_id", "Label Studio's CSV. Export its JSON"),
     (r"\.[ct]sv", "", "a table without the columns filename, class, xmin, ymin, xmax and ymax"),
 )
+PARTS = "|".join(PART_WORDS)
+PART_CELL = re.compile(rf'(?im)(^|[,;\t])"? ?({PARTS}) ?"?([,;\t]|\r?$)')
 NUMBER = r"[-+]?\.?\d[-+.,\deE]*"
 
 
@@ -75,8 +78,8 @@ def kind_by_name(name: str, folder: str) -> Kind | None:
     return None
 
 
-def kind_by_content(file: str, has_image: bool) -> Kind:
-    """`has_image`: whether there is an image of the file's name."""
+def kind_by_content(file: str, is_image: Callable[[str], bool]) -> Kind:
+    """`is_image` tells whether the data has an image of some name."""
     name = os.path.basename(file).lower()
     suffix = os.path.splitext(name)[1]
     kind = Kind.OTHER
@@ -89,7 +92,7 @@ def kind_by_content(file: str, has_image: bool) -> Kind:
     elif suffix in (".yaml", ".yml"):
         kind = _yaml(_head(file, 2**20))
     elif suffix in (".txt", ".lst", ".list"):
-        kind = _text(file, has_image)
+        kind = _text(file, is_image)
     unknown = kind in (Kind.OTHER, Kind.IRRELEVANT)
     if unknown and suffix in BY_SUFFIX and os.path.getsize(file) > MAX_ANNOTATION_BYTES:
         return BY_SUFFIX[suffix]
@@ -137,35 +140,42 @@ def _json(file: str) -> Kind:
         return any(f'"{key}"'.encode() in content for key in keys)
 
     if re.match(rb"[^\[{]*\[", content):
-        return Kind.LABEL_STUDIO if has("original_width", "result", "annotator") else Kind.OTHER
+        if has("original_width", "result", "annotator"):
+            return Kind.LABEL_STUDIO
+        return Kind.LIST if _has_part_words(content) else Kind.OTHER
     if has("images") and (has("categories") or (has("annotations") and not has("caption"))):
         return Kind.COCO
     if has("shapes"):
         return Kind.LABELME
     if has("result") and has("data"):
         return Kind.LABEL_STUDIO
-    parts = rf'(?i)"({"|".join(PART_WORDS)})"\s*:\s*\[\s*"'
-    return Kind.LIST if re.search(parts.encode(), content) else Kind.OTHER
+    return Kind.LIST if _has_part_words(content) else Kind.OTHER
+
+
+def _has_part_words(content: bytes) -> bool:
+    """Whether JSON has a list under a part's name, or both sides of training as values."""
+    found = re.findall(rf'(?i)"({PARTS})"(\s*:\s*\[)?'.encode(), content)
+    return any(opens for _, opens in found) or len(found) > len({*found}) > 1
 
 
 def _table(name: str, head: str) -> Kind:
     if has_boxes(head):
         return Kind.CSV
-    rows = [re.split("[,;\t]", line.replace('"', "").lower()) for line in head.splitlines()[1:3]]
-    if rows and len(rows[0]) == 2 and any(cell.strip() in PART_WORDS for cell in rows[0]):
-        return Kind.OTHER if NAMES.fullmatch(name) else Kind.LIST
-    single = not re.search("[,;\t]", head)
-    return Kind.LIST if single and part_named(name.rpartition(".")[0]) else Kind.OTHER
+    single = not re.search("[,;\t]", head) and part_named(name.rpartition(".")[0])
+    is_list = single or (PART_CELL.search(head) and not NAMES.fullmatch(name))
+    return Kind.LIST if is_list else Kind.OTHER
 
 
 def _yaml(text: str) -> Kind:
     if re.search(r"(?m)(^|[{,])\s*[\"']?names[\"']?\s*:", text):
         return Kind.YAML
+    if re.search(r"(?im)^train\s*:\s*[-\[]", text) and not re.search(r"(?m)^(nc|path):", text):
+        return Kind.LIST
     # A model's YAML has `nc` too, and a run's has `val: true`.
     return Kind.YAML if re.search(r"(?im)^train\s*:[ \t]*[^\s{#]", text) else Kind.IRRELEVANT
 
 
-def _text(file: str, has_image: bool) -> Kind:
+def _text(file: str, is_image: Callable[[str], bool]) -> Kind:
     *folders, name = file.lower().split(os.sep)[-3:]
     if "imagesets" in folders:
         return Kind.IRRELEVANT if name.startswith("readme") else Kind.LIST
@@ -175,10 +185,16 @@ def _text(file: str, has_image: bool) -> Kind:
         return Kind.YOLO
     if names_an_image(first):
         return Kind.LIST
+    has_image = is_image(os.path.splitext(file)[0])
     if NAMES.fullmatch(name) or (IRRELEVANT.fullmatch(name) and not has_image):
         return Kind.OTHER
     if has_image:
         return Kind.YOLO
+    words = first.split()
+    if is_image(first) or (
+        len(words) > 1 and words[-1].lower() in PART_WORDS and is_image(words[0])
+    ):
+        return Kind.LIST
     if first and (part_named(Path(file).stem) or folders[-1] in ("splits", "split", "lists")):
         return Kind.LIST
     if not first:

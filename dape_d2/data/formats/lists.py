@@ -5,17 +5,19 @@ import json
 import os
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ..dataset import read_bytes, read_lines
+from ..dataset import read_bytes, read_lines, read_yaml
 from .inventory import Inventory
-from .kinds import Kind
-from .part_names import PART_WORDS, is_plain, part_named
+from .kinds import Kind, names_an_image
+from .part_names import PART_WORDS, TEST, TRAIN, VAL, is_plain, part_named
 from .shapes import parsing
 
 # VOC's lists for one class say with it whether an image shows the class.
 CLASS_FLAG = re.compile(r"\s+(-1|0|1)$")
+LABEL_SUFFIX = re.compile(r"(?i)\.(json|txt|xml)$")
 LIST_FOLDERS = ("imagesets", "splits", "split", "lists")
 
 
@@ -27,9 +29,10 @@ class ImageList(NamedTuple):
 
 def spellings(line: str) -> list[str]:
     """The names that a line could give: names have spaces, and lists have further columns."""
-    if len(words := line.split()) == 1:
-        return [line.strip("\"'")]
-    return [line.strip("\"'"), CLASS_FLAG.sub("", line), words[0]]
+    name = LABEL_SUFFIX.sub("", line.strip("\"'"))
+    if len(words := line.split()) < 2:
+        return [name]
+    return [name, CLASS_FLAG.sub("", line), words[0]]
 
 
 def find_lists(inventory: Inventory) -> list[ImageList]:
@@ -63,9 +66,11 @@ def _in_folder(inventory: Inventory, files: list[str], folders: set[str]) -> lis
         name = name if part_named(name) or not part_named(path.stem) else path.stem
         if parts := _stated_parts(path):
             lists += [ImageList(file, part, lines) for part, lines in parts.items()]
+        elif path.suffix.lower() in (".json", ".yaml", ".yml"):
+            continue
         elif part := part_named(name) or inventory.part_at(str(path.parent)):
             lists.append(ImageList(file, part, read_lines(path)))
-        elif folders & {*LIST_FOLDERS}:
+        elif folders & {*LIST_FOLDERS} or len(files) > 1:
             lists.append(ImageList(file, name, read_lines(path)))
     # Beside train.txt, train_small.txt is a variant.
     plain = {found.part for found in lists if is_plain(Path(found.file).stem)}
@@ -79,18 +84,40 @@ def _is_class_list(file: str) -> bool:
 
 
 def _stated_parts(path: Path) -> dict[str, list[str]]:
-    """Those of a file for several: {"train": [...]}, or a table of images and their parts."""
-    parts: dict[str, list[str]] = defaultdict(list)
+    """Those of a file for several, whose rows or keys pair images with parts."""
     with parsing(path, "as a list of parts"):
-        if path.suffix.lower() == ".json":
-            for key, names in json.loads(read_bytes(path)).items():
-                if (part := part_named(key)) and isinstance(names, list):
-                    parts[part] += map(str, names)
-        elif path.suffix.lower() in (".csv", ".tsv"):
-            lines = read_lines(path)
-            delimiter = next((mark for mark in ",;\t" if lines and mark in lines[0]), ",")
-            for row in csv.reader(lines, delimiter=delimiter):
-                for name, word in zip(row, row[::-1]) if len(row) == 2 else ():
-                    if part := PART_WORDS.get(word.strip().lower()):
-                        parts[part].append(name.strip())
-    return parts
+        match path.suffix.lower():
+            case ".json":
+                rows = [*_pairs(json.loads(read_bytes(path)))]
+            case ".yaml" | ".yml":
+                rows = [*_pairs(read_yaml(path))]
+            case ".csv" | ".tsv":
+                lines = read_lines(path)
+                delimiter = next((mark for mark in ",;\t" if lines and mark in lines[0]), ",")
+                rows = [*csv.reader(lines, delimiter=delimiter)]
+            case _:
+                rows = [line.rsplit(maxsplit=1) for line in read_lines(path)]
+    parts: dict[str, list[str]] = defaultdict(list)
+    for row in rows:
+        cells = [cell.strip() for cell in row]
+        if words := [cell for cell in cells if cell.lower() in PART_WORDS]:
+            names = [cell for cell in cells if cell not in words]
+            parts[PART_WORDS[words[-1].lower()]] += ([*filter(names_an_image, names)] or names)[:1]
+    # In a log of losses, every epoch is both "train" and "val".
+    is_log = TRAIN in parts and {*parts[TRAIN]} in ({*parts.get(p, ())} for p in (VAL, TEST))
+    # In train.txt, "stress test" is an image.
+    enough = 2 if part_named(path.stem) else 1
+    return parts if sum(map(bool, parts.values())) >= enough and not is_log else {}
+
+
+def _pairs(node: Any, key: str = "") -> Iterator[list[str]]:
+    """Rows from {"train": [name]}, {name: "train"} and [{"file": name, "split": "train"}]."""
+    if isinstance(node, dict):
+        for name, value in node.items():
+            yield from _pairs(value, key if key.lower() in PART_WORDS else name)
+    elif isinstance(node, list):
+        for item in node:
+            cells = item.values() if isinstance(item, dict) else [item]
+            yield [*(str(cell) for cell in cells if isinstance(cell, str | int)), key]
+    else:
+        yield [key, str(node)]

@@ -10,7 +10,7 @@ WHOLE, UNASSIGNED = "all", "unassigned"
 PART_WORDS = {
     "train": TRAIN, "training": TRAIN, "trainval": TRAINVAL, "val": VAL, "valid": VAL,
     "validation": VAL, "validate": VAL, "eval": VAL, "evaluation": VAL, "test": TEST,
-    "testing": TEST, "holdout": TEST, "heldout": TEST,
+    "testing": TEST, "tests": TEST, "holdout": TEST, "heldout": TEST,
 }  # fmt: skip
 # They say nothing of which images are meant.
 FILLERS = (

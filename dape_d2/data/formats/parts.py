@@ -237,3 +237,9 @@ def _doubt(scope: Scope, parts: Parts, found: Assignment) -> None:
     others = {part_named(Path(file).stem): file for file in scope.inventory.of(Kind.OTHER)}
     if WHOLE in parts and TRAIN in others and (held := others.get(TEST) or others.get(VAL)):
         found.unclear.append(f"{held} seems to say, but {scope.inventory.reason(held)}")
+    keys = {image_key(entry.image) for entry in parts.get(WHOLE, ())}
+    if keys and found.shown & {VAL, TEST} and TRAIN in found.shown:
+        images = (file for file in scope.inventory.of(Kind.IMAGE) if image_key(file) in keys)
+        copies = {scope.inventory.part_at(os.path.dirname(file)): file for file in images}
+        if TRAIN in copies and (held := copies.get(TEST) or copies.get(VAL)):
+            found.unclear.append(f"{held} is named like a labelled image, but has no labels")

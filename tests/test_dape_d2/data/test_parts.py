@@ -38,6 +38,7 @@ def nuts(*names):
 VOC = as_voc("Annotations", "JPEGImages", "abc")
 PHOTOS = {f"images/{name}.jpg": IMAGE for name in "abc"}
 ALL = coco(nuts("a.jpg", "b.jpg", "c.jpg"))
+SPLITS = ("train", "train", "test")
 # Each trains on a and b, and tests on c.
 DIVIDED = {
     "capital lists": listed(Train="a\nb", Test="c"),
@@ -50,7 +51,22 @@ DIVIDED = {
     "a variant of a list": listed(train="a\nb", test="c", test_easy="a"),
     "another task's lists": listed(train="a\nb", test="c") | {"ImageSets/Layout/test.txt": "a"},
     "json lists": VOC | {"split.json": {"train": ["a.jpg", "b.jpg"], "test": ["c.jpg"]}},
+    "only a json test list": VOC | {"split.json": {"test": ["c.jpg"]}},
     "csv lists": VOC | {"train.csv": "filename\na.jpg\nb.jpg", "test.csv": "filename\nc.jpg"},
+    "yaml lists": VOC | {"split.yaml": "train:\n- a\n- b\ntest: [c]"},
+    "a part after each name": VOC | {"split.txt": "a train\nb train\nc test"},
+    "a table of facts": VOC
+    | {"meta.csv": "site,file,use\n1,a.jpg,train\n1,b.jpg,train\n2,c.jpg,test"},
+    "a json of parts": VOC | {"x.json": {"a": "train", "b": "train", "c": "test"}},
+    "lists of label files": VOC | {"train.txt": "a.xml\nb.xml", "test.txt": "Annotations/c.xml"},
+    "a key of coco's images": PHOTOS
+    | {"x.json": ALL | {"images": [i | {"split": s} for i, s in zip(ALL["images"], SPLITS)]}},
+    "test within the yaml's train": as_yolo("x", "ab")
+    | as_yolo("x/test", "c")
+    | {"data.yaml": NAMES + "train: x"},
+    "predictions of a run": as_yolo("train", "ab")
+    | as_yolo("val", "c")
+    | {"runs/detect/test/labels/a.txt": yolo(), "runs/detect/test/a.jpg": IMAGE, "x.yaml": NAMES},
     "only image folders": as_voc("xml", "images/train", "ab") | as_voc("xml", "images/test", "c"),
     "only label folders": as_voc("xml/train", "images", "ab") | as_voc("xml/test", "images", "c"),
     "only a test folder": as_voc(".", ".", "ab") | as_voc("Hold-out", "Hold-out", "c"),
@@ -156,6 +172,8 @@ def test_an_empty_val_is_reported_and_training_images_are_not_scored_in_its_plac
     [
         (as_voc("train", "train", "a") | as_voc("x", "x", "b"), r"b\.xml is in no part"),
         (VOC | {"test.txt": "elsewhere.jpg"}, r"test\.txt names none"),
+        (VOC | {"train/a.jpg": IMAGE, "test/c.jpg": IMAGE}, "named like a labelled image"),
+        (VOC | {"split.json": {"train": [1, 2], "test": [3]}}, r"split\.json names none"),
         (VOC | {"train.record": "", "test.record": ""}, "TFRecord"),
         (listed(train1="a\nb", val1="c", train2="a\nc", val2="b"), "divide them differently"),
         (
@@ -171,11 +189,17 @@ def test_unclear_parts_are_refused_with_the_cause(tmp_path, files, cause):
     assert check_data(folder)["problems"][0]["kind"] == "unclear_parts"
 
 
-def test_lists_of_unknown_names_must_be_chosen_from(tmp_path):
-    folder = write(tmp_path, listed(north="a\nb", south="c"))
+@pytest.mark.parametrize("home", ["ImageSets/Main", "."])
+def test_lists_of_unknown_names_must_be_chosen_from(tmp_path, home):
+    folder = write(tmp_path, VOC | {f"{home}/north.txt": "a\nb", f"{home}/south.txt": "c"})
     with pytest.raises(DapeError, match="has the parts north, south"):
         read_data(folder, purpose="train")
     assert stems(folder, part="south") == "c"
+
+
+def test_a_log_of_losses_divides_nothing(tmp_path):
+    files = as_voc("x", "x", "12") | {"log.csv": "1,train,.9\n1,val,.8\n2,train,.5\n2,val,.6"}
+    assert check_data(write(tmp_path, files))["parts"] == {"all": 2}
 
 
 def test_cvats_default_list_divides_nothing(tmp_path):
