@@ -26,7 +26,7 @@ def adapt(
         Path | None, Option(help="A model to go on from. It keeps its classes.")
     ] = None,
     images: Images = None,
-    part: Annotated[str, Option(help="Of data that has train, val and test parts.")] = "train",
+    part: Annotated[str | None, Option(help="By default train, or else trainval.")] = None,
 ) -> None:
     """Train a detector of your own classes."""
     with command():

@@ -13,6 +13,7 @@ from detectron2.utils import comm
 from ..config import with_classes
 from ..data.catalog import is_voc, load_dataset
 from ..data.dataset import Dataset, concatenate
+from ..data.formats.discovery import Purpose
 from ..data.masks import check_masks
 from ..evaluation import coco_average_precision, voc07_average_precision
 from ..utils.errors import DapeError
@@ -30,10 +31,11 @@ logger = logging.getLogger(__name__)
 def train_and_score(cfg: CfgNode, resume: bool = False) -> Scores:
     if not cfg.DATASETS.TRAIN:
         raise DapeError("DATASETS.TRAIN names no data set.")
-    dataset = concatenate([_load(cfg, name) for name in cfg.DATASETS.TRAIN])
+    dataset = concatenate([_load(cfg, name, "train") for name in cfg.DATASETS.TRAIN])
     # Read first, so that a mistake in them does not wait for the end of training.
     tests = {
-        name: _for_classes(name, _load(cfg, name), dataset.classes) for name in cfg.DATASETS.TEST
+        name: _for_classes(name, _load(cfg, name, "test"), dataset.classes)
+        for name in cfg.DATASETS.TEST
     }
     trainer = Trainer(cfg, dataset, resume)
     scores: Scores = {}
@@ -52,7 +54,7 @@ def train_and_score(cfg: CfgNode, resume: bool = False) -> Scores:
 
 def score_only(cfg: CfgNode, resume: bool = False) -> Scores:
     """Score `MODEL.WEIGHTS` or `MODEL.FOLDER`, or with `resume` the last checkpoint of a run."""
-    tests = {name: _load(cfg, name) for name in cfg.DATASETS.TEST}
+    tests = {name: _load(cfg, name, "test") for name in cfg.DATASETS.TEST}
     if not tests:
         raise DapeError("DATASETS.TEST names no data set.")
     last = AtomicCheckpointer(None, cfg.OUTPUT_DIR).get_checkpoint_file() if resume else ""
@@ -71,8 +73,8 @@ def score_only(cfg: CfgNode, resume: bool = False) -> Scores:
     return scores
 
 
-def _load(cfg: CfgNode, name: str) -> Dataset:
-    dataset = load_dataset(name, cfg.DATASETS.IMAGES)
+def _load(cfg: CfgNode, name: str, purpose: Purpose) -> Dataset:
+    dataset = load_dataset(name, cfg.DATASETS.IMAGES, purpose)
     if cfg.MODEL.MASK_ON:
         check_masks(dataset)
     return dataset

@@ -51,7 +51,7 @@ def adapt(
     *,
     seed: int = 0,
     images: str | Path | None = None,
-    part: str = "train",
+    part: str | None = None,
     base: str | Path | None = None,
     overrides: Sequence[str] = (),
     out: str | Path | None = None,
@@ -61,7 +61,7 @@ def adapt(
     Args:
         shots: learn from at most this many boxes a class, drawn by `seed`, and not from all.
         images: their folder, if that is not in a usual place.
-        part: which to read, if the data is divided into train, val and test.
+        part: which to read, if not the one for training.
         base: a model to go on from. Its classes that the data lacks stay as they are.
         overrides: alternating config keys and values.
         out: a new folder to save the model in.
@@ -76,7 +76,7 @@ def adapt(
     known = load_model_config(base, overrides) if base else None
     if known and ClassMaps.__name__ != known.MODEL.META_ARCHITECTURE:
         raise DapeError(f"{base} cannot take on classes: it is not a model that adapt made.")
-    dataset = read_data(Path(data), Path(images) if images else None, part=part)
+    dataset = read_data(data, images, part, purpose="train")
     dataset = choose_examples(dataset, data, shots, seed)
     classes, ids = _joint_classes(dataset, known)
     cfg, start = _plan(dataset, known, overrides)

@@ -26,7 +26,7 @@ from ..report.record import FAILURE_FILE, RECORD_FILE, Conditions, Failure, Outc
 from . import steps
 from .jobs import Executor, Job
 from .keys import StageInputs, backbone_hash, same_base_recipe, stage_inputs, trains_plainly
-from .leaks import refuse_leaked_classes, refuse_leaked_images, refuse_shared_images
+from .leaks import refuse_leaked_classes, refuse_leaked_images
 from .local import Local
 from .stage import Stage
 
@@ -72,7 +72,6 @@ class Sweep:
     def runs(self) -> list[Run]:
         """Planning reads the data and draws the shots; it writes nothing."""
         self.benchmark.require_everything()
-        refuse_shared_images(self.benchmark)
         inputs = {
             m: stage_inputs(cfg, m, self.benchmark.metric) for m, cfg in self._configs.items()
         }

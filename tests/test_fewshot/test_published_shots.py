@@ -222,3 +222,11 @@ def test_seed_0_by_name_needs_the_published_files(named):
         len(named("voc_2007_trainval_novel1_1shot_seed0", "ADAPT.RECORD_PER_BOX", True).records)
         == 5
     )
+
+
+def test_folders_of_one_name_are_one_sampler_only_if_they_hold_the_same(tmp_path):
+    for place, image in zip("abc", (1, 1, 2)):
+        (folder := tmp_path / place / "shots").mkdir(parents=True)
+        (folder / "box_1shot_cat_train.txt").write_text(f"{image}.jpg")
+    a, b, c = (PublishedShots(pool([1] * 3, "voc"), tmp_path / p / "shots").name for p in "abc")
+    assert a == b != c

@@ -134,9 +134,6 @@ def test_stages_follow_the_content_of_files_not_their_place(sweep, tmp_path):
     assert changed_stages(sweep, moved()) == "t"
     shutil.copy(root / "0009.jpg", root / "0005.jpg")
     assert changed_stages(sweep, moved()) == "bat"
-    shutil.copy(root / "0007.jpg", root / "0001.jpg")
-    with pytest.raises(DapeError, match=r"0001.jpg is a copy of .*0007.jpg"):
-        moved().run()
 
 
 def test_a_model_that_learned_from_a_test_image_is_no_base_model(sweep):

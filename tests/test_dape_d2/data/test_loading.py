@@ -2,6 +2,8 @@
 
 import itertools
 import shutil
+import signal
+import sys
 
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ from torch.testing import assert_close
 
 from dape_d2 import DapeError
 from dape_d2.data.dataset import make_annotation
-from dape_d2.data.loader import TrainBatches, inference_batches
+from dape_d2.data.loader import TrainBatches, inference_batches, train_batches
 from dape_d2.data.mapper import Mapper
 from dape_d2.modeling import FrozenViT
 from dape_d2.utils.files import cache_root
@@ -135,3 +137,10 @@ def test_cache_never_serves_damaged_or_stale_features(shapes, tmp_path):
     assert not torch.equal(other_layer(record)["features"], expected)
     shutil.copy(second["file_name"], record["file_name"])
     assert not torch.equal(mapper(record)["features"], expected)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there are workers forked")
+def test_workers_leave_a_slurm_jobs_signal_to_their_parent(shapes, monkeypatch):
+    monkeypatch.setattr(Mapper, "__call__", lambda *_: signal.getsignal(signal.SIGUSR2))
+    batch = next(train_batches(config("DATALOADER.NUM_WORKERS", 1), shapes.records, seed=0))
+    assert {*batch} == {signal.SIG_IGN}
