@@ -13,8 +13,8 @@ import warnings
 from collections.abc import Iterator
 
 PACKAGES = ("dape_d2", "fewshot")
-# Libraries that print past `logging` and `warnings`. We name a broken video or download ourselves.
-QUIET = {"OPENCV_FFMPEG_LOGLEVEL": "-8", "OPENCV_LOG_LEVEL": "SILENT", "HF_HUB_VERBOSITY": "error"}
+# Libraries that print past `logging` and `warnings`. We name a broken image or download ourselves.
+QUIET = {"OPENCV_LOG_LEVEL": "SILENT", "HF_HUB_VERBOSITY": "error"}
 NO_DETECTRON2 = "Error: Detectron2 is missing, and it is not on PyPI. Run: dape install-detectron2"
 
 

@@ -24,7 +24,7 @@ def predict(
     tiles: Tiles = True,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace earlier results.")] = False,
 ) -> None:
-    """Detect objects in images and videos."""
+    """Detect objects in images and videos. After a break, the same command goes on."""
     with command():
         from dape_d2.evaluation.predictions import PREDICTIONS_FILE
         from dape_d2.predict.media import Annotator
@@ -32,13 +32,14 @@ def predict(
         from dape_d2.predict.predictor import Predictor
         from fewshot import load_model_config
 
-        plan = plan_outputs(inputs, out, overwrite)
+        plan = plan_outputs(inputs, out)
         predictor = Predictor(load_model_config(model))
-        entries, failed = Annotator(predictor, predictor.threshold(threshold), tiles).run(plan, out)
-        count = sum(len(entry["detections"]) for entry in entries)
-        print(f"{count} detections in {len(entries)} images: {out / PREDICTIONS_FILE}")
+        annotator = Annotator(predictor, predictor.threshold(threshold), tiles)
+        images, detections, failed = annotator.run(plan, overwrite)
+        print(f"{detections} detections in {images} images: {out / PREDICTIONS_FILE}")
         if failed:
-            sys.exit(f"Error: {len(failed)} of {len(plan)} files failed; the others are done.")
+            files = len(plan.pictures)
+            sys.exit(f"Error: {len(failed)} of {files} files failed; the others are done.")
 
 
 def evaluate(
@@ -58,7 +59,7 @@ def evaluate(
         raise BadParameter("Give either --model or --predictions.")
     with command(models=model is not None):
         from dape_d2.data.formats import read_data
-        from dape_d2.evaluation import METRICS
+        from dape_d2.evaluation import UNCAPPED_METRICS
         from dape_d2.evaluation.predictions import read_predictions
         from dape_d2.evaluation.scoring import check_classes, score
         from dape_d2.utils.markdown import markdown_table
@@ -75,7 +76,7 @@ def evaluate(
             predictor = Predictor(load_model_config(str(model)))
             check_classes(dataset, predictor.classes)
             rows = predict_dataset(predictor, dataset, tiles)
-        result = score(dataset, rows, METRICS[metric])
+        result = score(dataset, rows, UNCAPPED_METRICS[metric])
         names = ("AP", "AP50", "AP75")
         cells = [
             [label, *("–" if scores[name] is None else f"{scores[name]:.1f}" for name in names)]

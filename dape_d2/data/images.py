@@ -4,16 +4,19 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image
 
 from ..utils.errors import DapeError
+from .depth import colour_planes, deep_colour, is_deep_colour, to_eight_bits
+from .jpeg import whole_jpeg
 
 ImageSource = str | Path | Image.Image | np.ndarray
 IMAGE_SUFFIXES = {
-    ".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpeg", ".jpg", ".mpo", ".pgm", ".png", ".ppm",
+    ".apng", ".avif", ".bmp", ".dib", ".gif", ".heic", ".heif", ".hif", ".j2k", ".jfif", ".jp2",
+    ".jpe", ".jpeg", ".jpg", ".mpo", ".pbm", ".pgm", ".png", ".pnm", ".ppm", ".qoi", ".tga",
     ".tif", ".tiff", ".webp",
 }  # fmt: skip
 MAX_PIXELS = 160_000_000
@@ -28,6 +31,12 @@ UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 ON_ITS_SIDE = (5, 6, 7, 8)
+# Further images in a JPEG are previews, gain maps, or the other eye's view.
+JPEGS = ("JPEG", "MPO")
+# The bits of a TIFF page's NewSubfileType that mark a smaller copy, or a mask.
+NO_PAGE = 0b101
+# What Pillow and its plugins raise for a damaged file or page.
+DECODER_ERRORS = (EOFError, LookupError, OSError, RuntimeError, SyntaxError, TypeError, ValueError)
 
 
 class Header(NamedTuple):
@@ -49,36 +58,82 @@ def read_header(path: str | Path) -> Header:
 def load_image(source: ImageSource) -> np.ndarray:
     """The upright (H, W, 3) uint8 RGB pixels of a file, a PIL image, or an RGB(A) or grey array."""
     if isinstance(source, np.ndarray):
+        if source.dtype == np.uint8 and source.shape[2:] == (3,) and source.size:
+            return np.ascontiguousarray(source)
         source = _from_array(source)
     if isinstance(source, Image.Image):
-        return np.asarray(_as_shown(source).convert("RGB"))
+        shown = _as_shown(source)
+        return np.asarray(shown if shown.mode == "RGB" else shown.convert("RGB"))
     with _opened(source) as image:
         return load_image(image)
+
+
+def load_pages(path: str | Path) -> Iterator[tuple[int | None, np.ndarray]]:
+    """Each page or frame of a file, from the one that `load_image` gives, and its number if any."""
+    with _opened(path) as image:
+        frames = _page_frames(image)
+        for page, frame in enumerate(frames):
+            image.seek(frame)
+            _check_size(image, path)
+            yield page if len(frames) > 1 else None, load_image(image)
 
 
 def check_decodes(path: str | Path) -> None:
     """Refuse a file that `load_image` would refuse."""
     with _opened(path) as image:
-        image.draft("L", (1, 1))  # a JPEG is still read to its end, but at an eighth of the size
+        if image.format in JPEGS:  # still read to its end, but at an eighth of the size
+            image.draft("L", (1, 1))
         load_image(image)
 
 
 @contextmanager
 def _opened(path: str | Path) -> Iterator[Image.Image]:
-    too_large = f"{path} has more than {MAX_PIXELS // 10**6} megapixels. Cut it up or shrink it."
     try:
         # Pillow warns of odd metadata, and of sizes well below our limit.
-        with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise DapeError(too_large)
+        with warnings.catch_warnings(action="ignore"), _open(path) as image:
+            _check_size(image, path)
             yield image
     except Image.DecompressionBombError as error:
-        raise DapeError(too_large) from error
+        raise too_large(path) from error
     except Image.UnidentifiedImageError as error:
         raise DapeError(f"{path}: cannot read the image: unknown format.") from error
-    except (OSError, SyntaxError, ValueError) as error:  # Pillow's decoders raise all three
-        cause = getattr(error, "strerror", None) or error
+    except DECODER_ERRORS as error:
+        cause = getattr(error, "strerror", None) or " ".join(str(error).split()).rstrip(".")
         raise DapeError(f"{path}: cannot read the image: {cause}.") from error
+
+
+def _open(path: str | Path) -> Image.Image:
+    try:
+        return Image.open(path)
+    except Image.UnidentifiedImageError:
+        # Loaded only now, and not by the suffix: phones also call HEIC files .jpg.
+        from pillow_heif import register_heif_opener
+
+        register_heif_opener()
+        return Image.open(path)
+
+
+def too_large(path: str | Path) -> DapeError:
+    return DapeError(
+        f"{path} has more than {MAX_PIXELS // 10**6} megapixels. Cut it up or shrink it."
+    )
+
+
+def _check_size(image: Image.Image, path: str | Path) -> None:
+    if image.width * image.height > MAX_PIXELS:
+        raise too_large(path)
+
+
+def _page_frames(image: Any) -> list[int]:
+    first, count = image.tell(), 1 if image.format in JPEGS else getattr(image, "n_frames", 1)
+    frames = [first]
+    for frame in (frame for frame in range(count) if frame != first):
+        if image.format == "TIFF":
+            image.seek(frame)
+            if image.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & NO_PAGE:
+                continue
+        frames.append(frame)
+    return frames
 
 
 def _from_array(array: np.ndarray) -> Image.Image:
@@ -90,30 +145,35 @@ def _from_array(array: np.ndarray) -> Image.Image:
             "An image array must be uint8 or uint16, and (H, W), (H, W, 3) or (H, W, 4); "
             f"this one is {array.dtype} and {array.shape}."
         )
-    return Image.fromarray(array if array.dtype == np.uint8 else _eight_bits(array))
+    return Image.fromarray(array if array.dtype == np.uint8 else to_eight_bits(array))
 
 
-def _orientation(image: Image.Image) -> int:
-    if image.format == "TIFF":  # Pillow turns these itself
-        return 1
-    # The method of the base class: PNG's own decodes the whole file.
-    return Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+def _orientation(image: Any) -> int:
+    """That in EXIF. Pillow also heeds XMP, which browsers and OpenCV do not."""
+    tag = ExifTags.Base.Orientation
+    if image.format == "TIFF":  # Pillow turns these itself, so a turn by XMP is undone
+        turned = 1 if tag in image.tag_v2 else image.getexif().get(tag, 1)
+        return {6: 8, 8: 6}.get(turned, turned)
+    bare = Image.Image()
+    bare.info = {k: image.info[k] for k in ("exif", "Raw profile type exif") if k in image.info}
+    return bare.getexif().get(tag, 1)
 
 
 def _as_shown(image: Image.Image) -> Image.Image:
-    if (turn := UPRIGHT.get(_orientation(image))) is not None:
+    turn = UPRIGHT.get(_orientation(image))
+    if is_deep_colour(image):
+        tags = getattr(image, "tag_v2", {})
+        if tags.get(ExifTags.Base.PlanarConfiguration) == 2:
+            values, turn = colour_planes(image), UPRIGHT.get(tags.get(ExifTags.Base.Orientation, 1))
+        else:
+            values, turn = deep_colour(image), None if tags else turn
+        image = Image.fromarray(to_eight_bits(values))
+    elif image.mode.startswith(("I", "F")):
+        image = Image.fromarray(to_eight_bits(np.asarray(image)))
+    elif image.format in JPEGS:
+        image = whole_jpeg(image)
+    if turn is not None:
         image = image.transpose(turn)
-    if image.mode.startswith(("I", "F")):
-        return Image.fromarray(_eight_bits(np.asarray(image)))
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image
-
-
-def _eight_bits(values: np.ndarray) -> np.ndarray:
-    """Pillow would clip deep images to white."""
-    if values.dtype.kind != "f" and values.min() >= 0:
-        # Sensors of 10 or 12 bits leave the top bits empty.
-        return (values >> max(0, int(values.max()).bit_length() - 8)).astype(np.uint8)
-    values = np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)
-    return ((values - values.min()) * (255 / (np.ptp(values) or 1))).round().astype(np.uint8)

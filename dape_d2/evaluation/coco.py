@@ -15,11 +15,16 @@ from .metrics import Detections
 
 
 def coco_average_precision(
-    dataset: Dataset, detections: Detections, masks: Sequence[Rle] | None = None
+    dataset: Dataset,
+    detections: Detections,
+    masks: Sequence[Rle] | None = None,
+    max_detections: int | None = 100,
 ) -> np.ndarray:
-    """A `Metric`: 101 recall points, four ranges of size, 100 detections an image and class.
+    """A `Metric`: 101 recall points, and four ranges of size.
 
-    It scores the detections' `masks` if there are any, and otherwise their boxes.
+    Args:
+        masks: those of the detections, to be scored in place of their boxes.
+        max_detections: how many count in an image and class; None for all.
     """
     # Tied scores rank by their images' ids. Numbers come before text, should there be both.
     keys = [(isinstance(id_ := record["image_id"], str), id_) for record in dataset.records]
@@ -40,7 +45,7 @@ def coco_average_precision(
         evaluation: Any = COCOeval(
             truth, truth.load_res(found), "bbox" if masks is None else "segm"
         )
-        evaluation.params.maxDets = [100]
+        evaluation.params.maxDets = [max_detections or int(np.bincount(images).max(initial=1))]
         evaluation.evaluate()
         evaluation.accumulate()
     # (thresholds, recall points, classes, sizes, 1), and -1 without objects.

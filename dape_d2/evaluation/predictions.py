@@ -3,41 +3,50 @@
 import json
 import logging
 import os
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..data.dataset import Dataset, Record, finite, read_bytes
-from ..data.formats.coco import plain_id
-from ..data.formats.locate import fold, tails
 from ..utils.errors import DapeError
-from ..utils.files import write_text
+from ..utils.files import atomic_path
+from .image_matching import match_entries
+from .result_ids import place_results
 
 FORMAT_VERSION = 1
 PREDICTIONS_FILE = "predictions.json"
+# The file has an entry a line between these, so that it is written and read in constant memory.
+OPENING, CLOSING = b', "images": [\n', b"]}\n"
 # A detection on a data set: its record's index, class name, score, x, y, width and height.
 Row = tuple[Any, ...]
 
 logger = logging.getLogger(__name__)
 
 
-def write_predictions(
-    path: Path,
-    classes: Mapping[str, int | str],
-    threshold: float,
-    entries: Sequence[Record],
-    failed: Sequence[Record],
-) -> None:
-    content = {
-        "format_version": FORMAT_VERSION,
-        "threshold": threshold,
-        "classes": [{"id": id_, "name": name} for name, id_ in classes.items()],
-        "failed": failed,
-        "images": entries,
-    }
-    # Indented, it would be three times the size. Escaped, it holds file names that are not UTF-8.
-    write_text(path, json.dumps(content) + "\n")
+def to_line(record: Record) -> bytes:
+    # Escaped, it holds file names that are not UTF-8.
+    return json.dumps(record).encode() + b"\n"
+
+
+def write_predictions(path: Path, fields: Record, entries: Iterable[bytes]) -> None:
+    """`entries` come from `to_line`."""
+    with atomic_path(path) as temporary, temporary.open("wb") as file:
+        file.write(to_line({"format_version": FORMAT_VERSION} | fields)[:-2] + OPENING)
+        for index, line in enumerate(entries):
+            file.write(b"," + line if index else line)
+        file.write(CLOSING)
+        file.flush()
+        os.fsync(file.fileno())  # the caller removes the only other copy
+
+
+def read_records(path: Path) -> Iterator[Record]:
+    """The fields, each failure and each entry. ValueError unless `write_predictions` wrote them."""
+    with path.open("rb") as lines:
+        if not (first := lines.readline()).endswith(OPENING):
+            raise ValueError("it has another layout")
+        yield (fields := json.loads(first.removesuffix(OPENING) + b"}"))
+        yield from fields["failed"]
+        yield from (json.loads(line.removeprefix(b",")) for line in lines if line != CLOSING)
 
 
 def read_predictions(path: Path, dataset: Dataset) -> tuple[list[Row], Sequence[str]]:
@@ -57,36 +66,23 @@ def read_predictions(path: Path, dataset: Dataset) -> tuple[list[Row], Sequence[
         raise DapeError(f"{path}: {error}.") from error
 
 
-def _row(image: int, name: str, score: Any, *box: Any) -> Row:
+def _numbers(score: Any, *box: Any) -> list[float]:
     if len(box) != 4:
         raise ValueError(f"the bbox {list(box)} is not [x, y, width, height]")
-    return (image, name, *map(finite, (score, *box)))
+    return [*map(finite, (score, *box))]
 
 
 def _coco_results(results: list[Record], dataset: Dataset) -> list[Row]:
-    images = {plain_id(record["image_id"]): i for i, record in enumerate(dataset.records)}
-    # Tools write 12 for the image 000012 of a VOC or YOLO folder.
-    images = {int(id_): i for id_, i in images.items() if str(id_).isdecimal()} | images
-    names = dict(zip(dataset.class_ids or range(1, len(dataset.classes) + 1), dataset.classes))
-    rows, unknown = [], set()
-    for result in results:
-        image, category = plain_id(result["image_id"]), plain_id(result["category_id"])
-        if image not in images:
-            raise ValueError(f"the data has no image with the id {image!r}")
-        if category in names:
-            rows.append(_row(images[image], names[category], result["score"], *result["bbox"]))
-        else:
-            unknown.add(category)
-    if unknown:
-        message = f"the data has no category_id {sorted(unknown, key=str)}, only {names}"
-        if not rows:
-            raise ValueError(message)
-        logger.warning("Some detections are not scored: %s.", message)
-    return rows
+    ids = [(result["image_id"], result["category_id"]) for result in results]
+    numbers = [_numbers(result["score"], *result["bbox"]) for result in results]
+    places = place_results(ids, numbers, dataset)
+    return [(*place, *values) for place, values in zip(places, numbers) if place]
 
 
 def _our_results(entries: list[Record], dataset: Dataset) -> list[Row]:
-    matches = _match_files([entry for entry in entries if "frame" not in entry], dataset.records)
+    # Annotations are of a file's first page.
+    stills = [entry for entry in entries if "frame" not in entry and not entry.get("page")]
+    matches = match_entries(stills, dataset.records)
     if not matches:
         raise ValueError("it holds none of the data's images")
     if missing := [r["file_name"] for i, r in enumerate(dataset.records) if i not in matches]:
@@ -100,33 +96,6 @@ def _our_results(entries: list[Record], dataset: Dataset) -> list[Row]:
         if any(entry[side] != record[side] for side in ("height", "width")):
             raise ValueError(f"its {entry['file']} is not of the size of {record['file_name']}")
         strong = [[d["name"], d["score"], *d["bbox"]] for d in entry["detections"]]
-        rows += [_row(index, *row) for row in (*strong, *entry.get("below_threshold", ()))]
+        for name, *values in (*strong, *entry.get("below_threshold", ())):
+            rows.append((index, name, *_numbers(*values)))
     return rows
-
-
-def _match_files(entries: list[Record], records: list[Record]) -> dict[int, Record]:
-    """Each record's entry: that of its file or, if files have moved, of the likest path."""
-    by_file = {os.path.realpath(entry["file"]): entry for entry in entries}
-    files = [os.path.realpath(record["file_name"]) for record in records]
-    if matches := {index: by_file[file] for index, file in enumerate(files) if file in by_file}:
-        return matches
-    theirs = _by_tail(entry["file"] for entry in entries)
-    names = [os.path.abspath(record["file_name"]) for record in records]
-    ours = _by_tail(names)
-    for index, name in enumerate(names):
-        if tail := next((tail for tail in tails(fold(name)) if tail in theirs), None):
-            if len(theirs[tail]) > 1:
-                raise ValueError(f"several of its images could be {name}")
-            if len(ours[tail]) == 1:
-                matches[index] = entries[theirs[tail][0]]
-    if matches:
-        logger.warning("The predictions are of files elsewhere, so they are matched by name.")
-    return matches
-
-
-def _by_tail(files: Iterable[str]) -> dict[str, list[int]]:
-    indices = defaultdict(list)
-    for index, file in enumerate(files):
-        for tail in tails(fold(file)):
-            indices[tail].append(index)
-    return indices

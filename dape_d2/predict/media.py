@@ -1,26 +1,39 @@
 """Prediction on files, folders and videos, and on the images of a data set."""
 
+import hashlib
+import io
+import itertools
+import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from detectron2.structures import Instances
+import torch
 from PIL import Image
 
+from .. import __version__
 from ..data.dataset import Dataset, Record
-from ..data.images import load_image, read_header
-from ..data.masks import encode
-from ..data.video import Video, video_writer
+from ..data.images import load_pages, read_header
+from ..data.video import DamagedVideo, Video, video_writer
 from ..evaluation.predictions import PREDICTIONS_FILE, Row, write_predictions
-from ..utils.errors import DapeError
-from ..utils.files import atomic_path
+from ..utils.errors import DapeError, explain
+from ..utils.files import atomic_path, hash_file
 from ..utils.progress import track
-from .fields import patches_of
+from ..weights.folder import backbone_hash
+from .entries import describe, to_instances, to_rows
+from .folder import is_written, open_folder
+from .inputs import is_video
+from .journal import Journal
+from .outputs import Plan
 from .pictures import JPEG_QUALITY, draw_instances
 from .predictor import Predictor
+
+GO_ON = "What is done is saved; run the same command to go on."
+MAX_SKIPPED_LINES = 10
+MAX_JPEG_SIDE = 65_500
 
 logger = logging.getLogger(__name__)
 
@@ -32,8 +45,14 @@ def predict_dataset(predictor: Predictor, dataset: Dataset, tiles: bool = True) 
     return [
         (index, *row)
         for index, record in enumerate(track(dataset.records, "Predicting"))
-        for row in _to_rows(predictor.detect(record["file_name"], tiles))
+        for row in to_rows(predictor.detect(record["file_name"], tiles))
     ]
+
+
+class Summary(NamedTuple):
+    images: int
+    detections: int
+    failed: list[Record]
 
 
 @dataclass(frozen=True)
@@ -42,67 +61,115 @@ class Annotator:
     threshold: float
     tiles: bool = True
 
-    def run(self, plan: dict[Path, Path], out: Path) -> tuple[list[Record], list[Record]]:
-        """Write the plan's files and the predictions. Returns their entries, and the failures."""
-        out.mkdir(parents=True, exist_ok=True)
-        entries, failed = [], []
-        for file, target in track(plan.items(), "Predicting"):
-            annotate = self._video if target.suffix == ".mp4" else self._image
-            names = {"file": str(file.absolute()), "picture": target.name}
+    def run(self, plan: Plan, overwrite: bool = False) -> Summary:
+        """Write the plan's pictures and the predictions, going on from an earlier run's."""
+        settings = self._settings()
+        with open_folder(plan, settings, overwrite) as (journal, done):
+            _log_skipped(plan)
             try:
-                for entry in annotate(file, target):
-                    entries.append(names | entry)
+                todo = [file for file in plan.pictures if file not in done]
+                failed = [*self._annotate_all(todo, plan, journal)]
+                skipped = [{"file": file, "reason": why} for file, why in plan.skipped.items()]
+                write_predictions(
+                    plan.out / PREDICTIONS_FILE,
+                    settings | {"failed": failed, "skipped": skipped},
+                    (line for file in plan.pictures for line in journal.lines(file)),
+                )
+            except OSError as error:  # in writing: after a full disk, every other file would fail
+                raise DapeError(f"{explain(error)} {GO_ON}") from error
+            except KeyboardInterrupt:
+                logger.warning("Interrupted. %s", GO_ON)
+                raise
+            journal.path.unlink()
+        return Summary(journal.images, journal.detections, failed)
+
+    def _settings(self) -> Record:
+        names = zip(self.predictor.class_ids, self.predictor.classes)
+        return {
+            "model": _hash_model(self.predictor),
+            "threshold": self.threshold,
+            "tiles": self.tiles,
+            "classes": [{"id": id_, "name": name} for id_, name in names],
+        }
+
+    def _annotate_all(self, files: list[str], plan: Plan, journal: Journal) -> Iterator[Record]:
+        """Yields the failures."""
+        for file in track(files, "Predicting"):
+            try:
+                source = {"file": file, "picture": plan.picture(file), "sha256": _hash_input(file)}
+                (self._video if is_video(file) else self._image)(source, plan, journal)
             except DapeError as error:
                 logger.warning("%s", error)
-                failed.append({"file": names["file"], "error": str(error)})
-        classes = dict(zip(self.predictor.classes, self.predictor.class_ids))
-        write_predictions(out / PREDICTIONS_FILE, classes, self.threshold, entries, failed)
-        return entries, failed
+                yield {"file": file, "error": str(error)}
 
-    def _image(self, file: Path, target: Path) -> Iterator[Record]:
-        entry, picture = self._annotate(load_image(file))
-        yield entry
-        try:
-            with atomic_path(target) as temporary:
-                picture.save(temporary, "JPEG", quality=JPEG_QUALITY)
-        except OSError as error:
-            raise DapeError(f"{target}: cannot write the picture: {error}.") from error
+    def _image(self, source: Record, plan: Plan, journal: Journal) -> None:
+        saved = journal.lines(source["file"])
+        for page, pixels in load_pages(source["file"]):
+            name, is_saved = plan.picture(source["file"], page), next(saved, None)
+            if is_saved and is_written(plan.out / name):
+                continue
+            found = self.predictor.detect(pixels, self.tiles)
+            strong = found.scores >= self.threshold
+            shown = found[strong]
+            if not is_saved:
+                place = source if page is None else source | {"picture": name, "page": page}
+                # Average precision needs the weak detections too.
+                weak = {"below_threshold": to_rows(found[~strong])}
+                journal.add(place | describe(shown, self.predictor.class_ids) | weak)
+            _save(draw_instances(pixels, shown, self.predictor.classes), plan.out / name)
 
-    def _video(self, file: Path, target: Path) -> Iterator[Record]:
+    def _video(self, source: Record, plan: Plan, journal: Journal) -> None:
+        """The copy is drawn from the entries and encoded whole, so a break leaves no mark."""
+        file, classes, damage = source["file"], self.predictor.classes, None
         video: Any = Video(file)
-        with video_writer(target, video.frame_rate) as write:
-            for index, frame in enumerate(track(video, file.name)):
-                entry, picture = self._annotate(frame)
-                del entry["below_threshold"]  # only scoring needs them, and frames are many
-                yield {"frame": index} | entry
-                write(np.asarray(picture))
-
-    def _annotate(self, pixels: np.ndarray) -> tuple[Record, Image.Image]:
-        found = self.predictor.detect(pixels, self.tiles)
-        shown = found[found.scores >= self.threshold]
-        entry = _describe(found, self.predictor.class_ids, self.threshold)
-        return entry, draw_instances(pixels, shown, self.predictor.classes)
-
-
-def _to_rows(found: Instances) -> list[list[Any]]:
-    """[name, score, x, y, width, height] of each detection, rounded as the file has them."""
-    columns = (found.pred_names, found.scores.tolist(), found.pred_boxes.tensor.tolist())
-    return [
-        [name, round(score, 8), *(round(value, 2) for value in (x0, y0, x1 - x0, y1 - y0))]
-        for name, score, (x0, y0, x1, y1) in zip(*columns)
-    ]
+        saved, target = journal.entries(file), plan.out.absolute() / source["picture"]
+        with atomic_path(target) as copy, video_writer(copy, video) as write:
+            try:
+                for index, frame in enumerate(track(video, Path(file).name)):
+                    if (entry := next(saved, None)) is None:
+                        found = self.predictor.detect(frame.pixels, self.tiles)
+                        shown = found[found.scores >= self.threshold]
+                        place = source | {"frame": index, "time": round(float(frame.time), 6)}
+                        journal.add(entry := place | describe(shown, self.predictor.class_ids))
+                    picture = draw_instances(frame.pixels, to_instances(entry, classes), classes)
+                    write(frame._replace(pixels=np.asarray(picture)))
+            except DamagedVideo as error:
+                # Before the copy appears, which would otherwise mark the video as done.
+                journal.add({"file": file, "error": str(damage := error)})
+        if damage:
+            raise damage
 
 
-def _describe(found: Instances, class_ids: Sequence[int | str], threshold: float) -> Record:
-    """An image's entry. Average precision needs the weak detections too, so they are kept apart."""
-    strong = found.scores >= threshold
-    shown, (height, width) = found[strong], found.image_size
-    detections = [
-        {"category_id": class_ids[label], "name": name, "score": score, "bbox": box}
-        for label, (name, score, *box) in zip(shown.pred_classes.tolist(), _to_rows(shown))
-    ]
-    for detection, patch in zip(detections, patches_of(shown)):
-        code = encode(patch.mask(found.image_size))
-        detection["segmentation"] = code | {"counts": code["counts"].decode()}
-    weak = _to_rows(found[~strong])
-    return {"width": width, "height": height, "detections": detections, "below_threshold": weak}
+def _hash_model(predictor: Predictor) -> str:
+    """Of all in a model that decides its detections, wherever it is kept or run."""
+    cfg = predictor.cfg.clone()
+    cfg.defrost()
+    cfg.MODEL.FOLDER = cfg.MODEL.DEVICE = ""
+    frozen = hasattr(predictor.model, "backbone") and backbone_hash(predictor.model)
+    digest = hashlib.sha256(json.dumps([__version__, frozen, cfg], sort_keys=True).encode())
+    for tensor in predictor.model.state_dict().values():
+        digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy())
+    return digest.hexdigest()
+
+
+def _hash_input(file: str) -> str:
+    try:
+        return hash_file(file)
+    except OSError as error:
+        raise DapeError(f"{file}: {error.strerror}.") from error
+
+
+def _save(picture: Image.Image, path: Path) -> None:
+    if max(picture.size) > MAX_JPEG_SIDE:
+        raise DapeError(f"{path}: a JPEG cannot have a side of over {MAX_JPEG_SIDE} pixels.")
+    # Pillow's own writing takes a short write, as on a full disk, for a whole one.
+    picture.save(content := io.BytesIO(), "JPEG", quality=JPEG_QUALITY)
+    with atomic_path(path) as temporary:
+        temporary.write_bytes(content.getbuffer())
+
+
+def _log_skipped(plan: Plan) -> None:
+    for file, reason in itertools.islice(plan.skipped.items(), MAX_SKIPPED_LINES):
+        logger.warning("%s is skipped: %s.", file, reason)
+    if (more := len(plan.skipped) - MAX_SKIPPED_LINES) > 0:
+        logger.warning("%d more are skipped. %s lists them.", more, PREDICTIONS_FILE)

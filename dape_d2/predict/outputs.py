@@ -1,49 +1,98 @@
-"""Which files `dape predict` reads, and the names of their annotated copies."""
+"""The plan of a `dape predict` run: its inputs, and the names of their annotated copies."""
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from ..data.formats.locate import fold, list_files
-from ..data.images import IMAGE_SUFFIXES
-from ..data.video import VIDEO_SUFFIXES
-from ..evaluation.predictions import PREDICTIONS_FILE
+from ..data.formats.locate import fold
 from ..utils.errors import DapeError
+from .inputs import IN_OUT, find_media, is_video
+
+# Leaves room for a number and a suffix in the 255 bytes of a name.
+MAX_STEM_BYTES = 240
 
 
-def plan_outputs(inputs: Sequence[Path], out: Path, overwrite: bool = False) -> dict[Path, Path]:
-    """Each image or video among the inputs, with the file for its annotated copy."""
+@dataclass(frozen=True)
+class Plan:
+    """Paths are text: there may be millions.
+
+    Attributes:
+        pictures: by each input's absolute path, the name of its copy in `out`.
+        skipped: by path, why a file or folder is not read.
+    """
+
+    out: Path
+    pictures: dict[str, str]
+    skipped: dict[str, str]
+
+    def picture(self, file: str, page: int | None = None) -> str:
+        """The name in `out` of an input's copy, or of a later page's."""
+        return f"{self._pages(file)}/{page}.jpg" if page else self.pictures[file]
+
+    def existing(self, file: str) -> Iterator[Path]:
+        """What lies where an input's copies go."""
+        if os.path.lexists(first := os.path.join(self.out, self.pictures[file])):
+            yield Path(first)
+        if os.path.isdir(pages := os.path.join(self.out, self._pages(file))):
+            yield from (path for path in Path(pages).glob("*.jpg") if path.stem.isdecimal())
+
+    def _pages(self, file: str) -> str:
+        return f"{self.pictures[file].removesuffix('.jpg')}.pages"
+
+
+def plan_outputs(inputs: Sequence[Path], out: Path) -> Plan:
     if os.path.lexists(out) and not out.is_dir():
         raise DapeError(f"{out} is a file, not a folder.")
-    files = {file.resolve(): file for path in inputs for file in _media_in(path, out)}
-    plan, taken, tried = {}, set(), Counter[str]()
-    for file in files.values():
-        suffix = ".mp4" if file.suffix.lower() in VIDEO_SUFFIXES else ".jpg"
-        name = plain = file.stem + suffix
-        while fold(name) in taken:
-            tried[fold(plain)] += 1
-            name = f"{file.stem}-{tried[fold(plain)] + 1}{suffix}"
-        plan[file] = out / name
-        taken.add(fold(name))
-    for target in (out / PREDICTIONS_FILE, *plan.values()):
-        if target.resolve() in files:
-            raise DapeError(f"{target} is an input, and would be replaced. Choose another --out.")
-        if target.exists() and not overwrite:
-            raise DapeError(f"{target} exists. Choose another --out, or pass --overwrite.")
+    files: dict[str, str] = {}  # by their real paths
+    skipped: dict[str, str] = {}
+    for path in inputs:
+        readable, example = False, ""
+        for file, reason in find_media(path, out):
+            if reason:
+                skipped[file], example = reason, f" {file} is skipped: {reason}."
+            else:
+                real = os.path.realpath(file)
+                files.setdefault(file if real == file else real, file)
+                readable = True
+        if not readable:
+            raise DapeError(f"{path} holds no images or videos.{example}")
+    plan = Plan(out, _name_pictures(files.values()), skipped)
+    taken = {_identity(path): path for file in plan.pictures for path in plan.existing(file)}
+    taken.pop(None, None)
+    for file in files if taken else ():
+        if path_taken := taken.get(_identity(file)):
+            raise DapeError(
+                f"{path_taken} is an input, and would be replaced. Choose another --out."
+            )
+    for file, reason in list(skipped.items()):
+        is_result = reason == IN_OUT and _identity(file) in taken
+        if is_result or os.path.realpath(file) in files:  # it was also named by itself
+            del skipped[file]
     return plan
 
 
-def _media_in(path: Path, out: Path) -> list[Path]:
-    if not path.exists():
-        raise DapeError(f"{path}: no such file or folder.")
-    if not path.is_dir():
-        return [path]
-    if path.resolve() == out.resolve():
-        raise DapeError(f"{out} holds the inputs. Choose another --out.")
-    files = list_files(path, IMAGE_SUFFIXES | VIDEO_SUFFIXES, nested=True)
-    if out.resolve().is_relative_to(path.resolve()):  # earlier results are no inputs
-        files = [file for file in files if not file.parent.resolve().is_relative_to(out.resolve())]
-    if not files:
-        raise DapeError(f"{path} holds no images or videos.")
-    return files
+def _name_pictures(files: Iterable[str]) -> dict[str, str]:
+    pictures, taken, tried = {}, set(), Counter[str]()
+    for file in files:
+        stem = os.path.splitext(os.path.basename(file))[0]
+        while len(os.fsencode(stem)) > MAX_STEM_BYTES:
+            stem = stem[:-1]
+        suffix = ".mp4" if is_video(file) else ".jpg"
+        name = plain = stem + suffix
+        while fold(name) in taken:
+            tried[fold(plain)] += 1
+            name = f"{stem}-{tried[fold(plain)] + 1}{suffix}"
+        pictures[file] = name
+        taken.add(fold(name))
+    return pictures
+
+
+def _identity(path: str | Path) -> tuple[int, int] | None:
+    """The same through links, and on file systems that disregard case."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
