@@ -20,6 +20,8 @@ VIDEO_SUFFIXES = {
 DEFAULT_FRAME_RATE = Fraction(25)
 # How far a stated length may exceed what is read, besides twice the longest time between frames.
 SLACK_SECONDS = 0.2
+# What FFmpeg states when it writes to a pipe.
+UNKNOWN_AVI_LENGTH = 2**30
 # Without B-frames, each frame keeps its duration. x264's macroblock tree gives other bytes from
 # run to run on some processors.
 H264 = {"preset": "veryfast", "crf": "21", "x264-params": "bframes=0:mbtree=0"}
@@ -136,7 +138,7 @@ class Video:
             case "mov":
                 size = self.path.stat().st_size
                 return any(entry.pos + entry.size > size for entry in self._stream.index_entries)
-            case "avi":
+            case "avi" if self._stream.frames != UNKNOWN_AVI_LENGTH:
                 return self._stream.frames * self.time_base > self._seconds_read + slack
             case "matroska" | "flv":
                 return self._seconds_stated > self._seconds_read + slack
