@@ -1,5 +1,6 @@
 """Image files -> pixels, as a viewer shows them."""
 
+import struct
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -156,7 +157,10 @@ def _orientation(image: Any) -> int:
         return {6: 8, 8: 6}.get(turned, turned)
     bare = Image.Image()
     bare.info = {k: image.info[k] for k in ("exif", "Raw profile type exif") if k in image.info}
-    return bare.getexif().get(tag, 1)
+    try:
+        return bare.getexif().get(tag, 1)
+    except (SyntaxError, ValueError, struct.error):  # viewers pass over damaged metadata
+        return 1
 
 
 def _as_shown(image: Image.Image) -> Image.Image:

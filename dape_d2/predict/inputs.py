@@ -24,6 +24,12 @@ def is_video(file: str) -> bool:
     return os.path.splitext(file)[1].lower() in VIDEO_SUFFIXES
 
 
+def _is_media(name: str) -> bool:
+    """macOS keeps a file's metadata under its name, with "._" before it."""
+    is_image = os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES
+    return (is_image or is_video(name)) and not name.startswith("._")
+
+
 def find_media(path: Path, out: Path) -> Iterator[tuple[str, str | None]]:
     """Each absolute path that matters, in order, with the reason if it will not be read."""
     if not path.exists():
@@ -48,19 +54,18 @@ def _walk(folder: str, out: str, seen: set[str]) -> Iterator[tuple[str, str | No
     for name in names:
         path = os.path.join(folder, name)
         suffix = os.path.splitext(name)[1].lower()
-        is_media = suffix in IMAGE_SUFFIXES or suffix in VIDEO_SUFFIXES
         if os.path.isdir(path):
             if name.startswith("."):
-                if not all(reason for _, reason in _walk(path, out, set(seen))):
+                if any(_is_media(file) for _, _, files in os.walk(path) for file in files):
                     yield path, "the folder is hidden"
             elif os.path.realpath(path) != out:
                 yield from _walk(path, out, seen)
             else:
                 yield from ((file, reason or IN_OUT) for file, reason in _walk(path, out, seen))
         elif name.startswith("."):
-            if is_media and not name.startswith("._"):  # macOS's metadata
+            if _is_media(name):
                 yield path, "it is hidden"
-        elif is_media:
+        elif _is_media(name):
             # A pipe would never end. A dead link fails when it is read.
             special = os.path.exists(path) and not os.path.isfile(path)
             yield path, "it is no ordinary file" if special else None

@@ -148,7 +148,7 @@ def _hash_model(predictor: Predictor) -> str:
     frozen = hasattr(predictor.model, "backbone") and backbone_hash(predictor.model)
     digest = hashlib.sha256(json.dumps([__version__, frozen, cfg], sort_keys=True).encode())
     for tensor in predictor.model.state_dict().values():
-        digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy())
+        digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy())
     return digest.hexdigest()
 
 

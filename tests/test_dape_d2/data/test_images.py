@@ -29,7 +29,14 @@ def test_exif_orientation_is_applied_once(tmp_path, suffix, orientation):
     expected = np.asarray(ImageOps.exif_transpose(Image.open(file)))
     assert expected.shape[:2] == read_header(file)[:2] == ((10, 6) if orientation > 4 else (6, 10))
     assert np.array_equal(load_image(file), expected)
-    assert np.array_equal(load_image(Image.open(file)), expected)
+    assert np.array_equal(load_image(image := Image.open(file)), expected)
+    assert np.array_equal(load_image(image), expected)  # now that it is decoded
+
+
+@pytest.mark.parametrize("exif", [b"Exif\0\0no TIFF header", b"Exif\0\0II*\0"])
+def test_damaged_exif_is_passed_over(tmp_path, exif):
+    Image.fromarray(SCENE).save(file := tmp_path / "a.jpg", exif=exif)
+    assert near(load_image(file), SCENE)
 
 
 @pytest.mark.parametrize(
