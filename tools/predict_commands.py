@@ -25,7 +25,7 @@ def predict(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace earlier results.")] = False,
     method: OwnMethod = None,
 ) -> None:
-    """Detect objects in images and videos."""
+    """Detect objects in images and videos. After a break, the same command goes on."""
     with command():
         from dape_d2.evaluation.predictions import PREDICTIONS_FILE
         from dape_d2.predict.media import Annotator
@@ -33,13 +33,14 @@ def predict(
         from dape_d2.predict.predictor import Predictor
         from fewshot import load_model_config
 
-        plan = plan_outputs(inputs, out, overwrite)
+        plan = plan_outputs(inputs, out)
         predictor = Predictor(load_model_config(model, method=method))
-        entries, failed = Annotator(predictor, predictor.threshold(threshold), tiles).run(plan, out)
-        count = sum(len(entry["detections"]) for entry in entries)
-        print(f"{count} detections in {len(entries)} images: {out / PREDICTIONS_FILE}")
+        annotator = Annotator(predictor, predictor.threshold(threshold), tiles)
+        images, detections, failed = annotator.run(plan, overwrite)
+        print(f"{detections} detections in {images} images: {out / PREDICTIONS_FILE}")
         if failed:
-            sys.exit(f"Error: {len(failed)} of {len(plan)} files failed; the others are done.")
+            files = len(plan.pictures)
+            sys.exit(f"Error: {len(failed)} of {files} files failed; the others are done.")
 
 
 def evaluate(
@@ -49,9 +50,13 @@ def evaluate(
         Path | None, Option(help="A predictions.json, or a list of COCO results.")
     ] = None,
     images: Images = None,
-    part: Annotated[str, Option(help="Of data with several. Without a test part, val.")] = "test",
+    part: Annotated[str | None, Option(help="By default test, or else val.")] = None,
     metric: Literal["coco", "voc07"] = "coco",
     tiles: Tiles = True,
+    with_training_images: Annotated[
+        bool,
+        Option("--with-training-images", help="Also score images that the model learned from."),
+    ] = False,
     method: OwnMethod = None,
     as_json: AsJson = False,
 ) -> None:
@@ -60,28 +65,38 @@ def evaluate(
         raise BadParameter("Give either --model or --predictions.")
     with command(models=model is not None):
         from dape_d2.data.formats import read_data
-        from dape_d2.evaluation import METRICS
+        from dape_d2.evaluation import UNCAPPED_METRICS
         from dape_d2.evaluation.predictions import read_predictions
-        from dape_d2.evaluation.scoring import check_classes, score
+        from dape_d2.evaluation.scoring import check_classes, score, unseen_images, with_images
         from dape_d2.utils.markdown import markdown_table
 
-        dataset = read_data(data, images, part=part)
+        dataset = read_data(data, images, part, purpose="test")
         if predictions:
-            rows, known = read_predictions(predictions, dataset)
+            rows, known, seen = read_predictions(predictions, dataset)
+            scored = unseen_images(dataset, seen, with_training_images)
+            dataset, rows = with_images(dataset, scored, rows)
             check_classes(dataset, known)
         else:
-            from dape_d2.predict.media import predict_dataset
+            from dape_d2.predict.media import predict_dataset, training_images_in
             from dape_d2.predict.predictor import Predictor
             from fewshot import load_model_config
 
             predictor = Predictor(load_model_config(str(model), method=method))
+            seen = training_images_in(dataset, predictor)
+            dataset, _ = with_images(dataset, unseen_images(dataset, seen, with_training_images))
             check_classes(dataset, predictor.classes)
             rows = predict_dataset(predictor, dataset, tiles)
-        result = score(dataset, rows, METRICS[metric])
+        result = score(dataset, rows, UNCAPPED_METRICS[metric])
+        trained = len(seen) if with_training_images else 0
+        result |= {"images": len(dataset.records), "training_images": trained}
         names = ("AP", "AP50", "AP75")
         cells = [
             [label, *("–" if scores[name] is None else f"{scores[name]:.1f}" for name in names)]
             for label, scores in (*result["per_class"].items(), ("mean", result))
         ]
         table = markdown_table(["class", *names], cells).rstrip()
+        if trained:
+            table += f"\n\nNot a test score: the model learned from {trained} of these images."
+        elif seen:
+            table += f"\n\nWithout the {len(seen)} images that the model learned from."
         print(json.dumps(result, indent=1) if as_json else table)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,34 @@ def check_classes(dataset: Dataset, known: Collection[str]) -> None:
         raise DapeError(f"The model knows {list(known)}, but the data's objects are {present}.")
     if unknown:
         logger.warning("The model does not know %s. They score 0, and count in the means.", unknown)
+
+
+def unseen_images(dataset: Dataset, seen: Collection[int], keep_seen: bool) -> list[int]:
+    """The indices of the records to score, given those that the model learned from."""
+    count = len(dataset.records)
+    if seen and not keep_seen:
+        example = dataset.records[min(seen)]["file_name"]
+        if len(seen) == count:
+            raise DapeError(
+                f"The model learned from all of these {count} images, such as {example}. Score it "
+                "on others, or pass --with-training-images for a score that is no test."
+            )
+        logger.warning(
+            "The model learned from %d of the %d images, such as %s. They are left out.",
+            *(len(seen), count, example),
+        )
+    return [index for index in range(count) if keep_seen or index not in seen]
+
+
+def with_images(
+    dataset: Dataset, images: Sequence[int], rows: Sequence[Row] = ()
+) -> tuple[Dataset, Sequence[Row]]:
+    """The data and the detections of only these records."""
+    if len(images) == len(dataset.records):
+        return dataset, rows
+    places = {old: new for new, old in enumerate(images)}
+    kept = [(places[image], *rest) for image, *rest in rows if image in places]
+    return replace(dataset, records=[dataset.records[index] for index in images]), kept
 
 
 def score(dataset: Dataset, rows: Sequence[Row], metric: Metric) -> dict[str, Any]:

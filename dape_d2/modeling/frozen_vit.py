@@ -104,9 +104,9 @@ class FrozenViT(Backbone):
             raise DapeError(f"MODEL.TIMM.OUT_INDICES is {self.blocks}; there are {depth} blocks.")
         self._trunk = (trunk,)
         self.patch_size = trunk.patch_embed.patch_size[0]
-        self.fingerprint = hash_values(
-            REVISION, options.NAME, kwargs, self.weights_hash, self.blocks, self.precision, device
-        )
+        network = (options.NAME, kwargs, self.weights_hash, self.blocks)
+        # Another PyTorch rounds differently.
+        self.fingerprint = hash_values(REVISION, network, self.precision, device, torch.__version__)
         self._out_features = ["tokens"]
         self._out_feature_channels = {"tokens": trunk.embed_dim * len(self.blocks)}
         self._out_feature_strides = {"tokens": self.patch_size}

@@ -15,6 +15,7 @@ class BlobDetector(torch.nn.Module):
     """A region's score is its brightness. Like a real model, it misses what is tiny."""
 
     class_names = COLOURS
+    training_images = frozenset()
 
     def __init__(self, masks):
         super().__init__()
