@@ -20,7 +20,7 @@ def shrunk(name):
     network = cfg.MODEL.TIMM
     if "swin" in network.NAME:
         network.KWARGS.update(embed_dim=24, depths=[2, 2, 2, 2])
-    elif "dinov2" in network.NAME:
+    elif "vit" in network.NAME:
         network.KWARGS.update(depth=1)
     elif cfg.MODEL.TIMM.FREEZE_NORM:
         network.KWARGS.update(layers=[1, 1, 1, 1])

@@ -51,7 +51,8 @@ class Selector:
         detections = Instances(
             size,
             pred_boxes=Boxes(corners * corners.new_tensor([size[1], size[0]] * 2)),
-            scores=best.sigmoid(),
+            # Equal logits can round apart in a sigmoid.
+            scores=best.sigmoid().cummin(0).values,
             pred_classes=classes,
         )
         if self.nms_thresh < 1:

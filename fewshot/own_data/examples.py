@@ -30,6 +30,7 @@ def choose_examples(dataset: Dataset, data: str | Path, shots: int | None, seed:
         logger.info("%d images were never labelled, and are not used", unlabelled)
     dataset = dataset.select(usable)
     dataset = replace(dataset, records=annotated(dataset.records))
+    labelled = len(dataset.records)
     if shots is not None:
         dataset = SeededOrder(dataset).take_at_most(shots, seed)
     counts = ", ".join(f"{name} {count}" for name, count in dataset.counts().items())
@@ -39,6 +40,10 @@ def choose_examples(dataset: Dataset, data: str | Path, shots: int | None, seed:
     negatives = empty[: max(len(dataset.records), MIN_NEGATIVES_KEPT)]
     if empty:
         logger.info("Empty images to learn as background: %d of %d", len(negatives), len(empty))
+    if len(empty) > labelled:
+        logger.warning(
+            "Most images are listed as empty. Remove any that are merely not labelled yet."
+        )
     return replace(dataset, records=[*dataset.records, *(r | {NEGATIVE: True} for r in negatives)])
 
 

@@ -3,6 +3,7 @@
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -104,7 +105,7 @@ class Sweep:
         outcomes: list[Outcome] = []
         for conditions, seed, base, test in self.runs:
             if test.done:
-                (test.folder / FAILURE_FILE).unlink(missing_ok=True)
+                _forget_failures(test.folder.parent, conditions)
                 outcomes.append(Result.read(test.folder / RECORD_FILE))
                 continue
             cause = errors.get(base.folder) or errors.get(test.folder, "Its files were removed.")
@@ -242,6 +243,14 @@ class Sweep:
                 scratch=(FAILURE_FILE.name,),
             )
             yield Run(conditions, seed, base, test)
+
+
+def _forget_failures(run: Path, conditions: Conditions) -> None:
+    """Also those of earlier code, which has since been mended."""
+    for file in run.glob(f"*/{FAILURE_FILE}"):
+        with suppress(DapeError):
+            if replace(Failure.read(file).conditions, code=conditions.code) == conditions:
+                file.unlink(missing_ok=True)
 
 
 def _kept_base(path: Path, source: str, cfg: CfgNode) -> Path:

@@ -26,7 +26,9 @@ def test_a_failed_run_stops_no_other_and_a_rerun_clears_it(sweep, monkeypatch):
         assert [type(outcome) for outcome in sweep.run()] == [Failure, Result]
     (row,) = aggregate(read_outcomes([sweep.out]))
     assert (row["seeds"], [failure["seed"] for failure in row["failed"]]) == ([1], [0])
-    assert replace(sweep).run() == read_outcomes([sweep.out])
+    # The code has changed, so the earlier result of seed 1 stays beside the new one.
+    assert [type(outcome) for outcome in replace(sweep).run()] == [Result] * 2
+    assert len(read_outcomes([sweep.out])) == 3
     assert not list(sweep.out.rglob("failure.json"))
 
 

@@ -6,7 +6,7 @@ from detectron2.modeling.box_regression import Box2BoxTransform
 from torch.testing import assert_close
 
 from dape_d2.utils.structures import cxcywh_to_xyxy
-from fewshot.methods.method import adaptation_config
+from fewshot.methods import finetune, load_method
 from fewshot.methods.sparse_rcnn import checkpoints
 from fewshot.methods.sparse_rcnn.head import apply_deltas
 
@@ -58,9 +58,12 @@ def test_eighty_rows_are_cocos_classes():
 
 
 @pytest.mark.parametrize("key", ["SPARSE_RCNN.DEEP_SUPERVISION", "ADAPT.DEEP_SUPERVISION"])
-def test_without_deep_supervision_early_heads_learn_boxes_but_no_classes(key, shapes):
+def test_without_deep_supervision_early_heads_learn_boxes_but_no_classes(key, shapes, monkeypatch):
     cfg = config(key, False, name="fewshot/sparse-rcnn_tiny.yaml")
-    model = build_model(adaptation_config(cfg, shapes))
+    configs = []
+    monkeypatch.setattr(finetune, "train", lambda cfg, *_: configs.append(cfg))
+    load_method("sparse-rcnn").adapt(cfg, "", shapes)
+    model = build_model(*configs)
     sum(model([image_input(64, 64)]).values()).backward()
     assert model.heads[0].box_head.weight.grad.any()
     assert not model.heads[0].class_head.weight.grad.any()
