@@ -115,8 +115,8 @@ def test_a_shot_file_keeps_its_boxes():
 def test_a_result_record_keeps_every_field(tmp_path):
     Result.read(FOLDER / "result.json").write(tmp_path / "result.json")
     before, after = (json.loads((f / "result.json").read_text()) for f in (FOLDER, tmp_path))
-    before["conditions"] |= {"code": None, "base": None}
-    assert after == before | {"format_version": 2}
+    before["conditions"] |= dict.fromkeys(("code", "base", "dataset", "part"))
+    assert after == before | {"format_version": 2, "shared_classes": []}
 
 
 @pytest.mark.parametrize("name", READERS)

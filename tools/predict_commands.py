@@ -3,7 +3,7 @@
 import json
 import sys
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Option
 
@@ -53,6 +53,7 @@ def evaluate(
     part: Annotated[str | None, Option(help="By default test, or else val.")] = None,
     metric: Literal["coco", "voc07"] = "coco",
     tiles: Tiles = True,
+    errors: Annotated[bool, Option("--errors", help="Also say where AP50 is lost.")] = False,
     with_training_images: Annotated[
         bool,
         Option("--with-training-images", help="Also score images that the model learned from."),
@@ -66,8 +67,15 @@ def evaluate(
     with command(models=model is not None):
         from dape_d2.data.formats import read_data
         from dape_d2.evaluation import UNCAPPED_METRICS
+        from dape_d2.evaluation.errors import break_down
         from dape_d2.evaluation.predictions import read_predictions
-        from dape_d2.evaluation.scoring import check_classes, score, unseen_images, with_images
+        from dape_d2.evaluation.scoring import (
+            check_classes,
+            score,
+            to_detections,
+            unseen_images,
+            with_images,
+        )
         from dape_d2.utils.markdown import markdown_table
 
         dataset = read_data(data, images, part, purpose="test")
@@ -95,8 +103,22 @@ def evaluate(
             for label, scores in (*result["per_class"].items(), ("mean", result))
         ]
         table = markdown_table(["class", *names], cells).rstrip()
+        if errors:
+            result["errors"] = break_down(dataset, to_detections(dataset, rows))
+            table += f"\n\n{_error_table(result['errors'])}"
         if trained:
             table += f"\n\nNot a test score: the model learned from {trained} of these images."
         elif seen:
             table += f"\n\nWithout the {len(seen)} images that the model learned from."
         print(json.dumps(result, indent=1) if as_json else table)
+
+
+def _error_table(sizes: dict[str, dict[str, Any]]) -> str:
+    from dape_d2.evaluation.errors import KINDS
+    from dape_d2.utils.markdown import markdown_table
+
+    cells = [["AP50", *(f"{row['AP50']:.1f}" for row in sizes.values())]]
+    for kind in KINDS:
+        costs = (f"{row[kind]['lost']:.1f} ({row[kind]['count']})" for row in sizes.values())
+        cells.append([kind.replace("_", " "), *costs])
+    return markdown_table(["AP50 lost (errors)", *sizes], cells).rstrip()

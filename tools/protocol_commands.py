@@ -3,6 +3,8 @@
 import json
 import logging
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -29,7 +31,13 @@ logger = logging.getLogger("fewshot")
 
 
 def fsod(
-    benchmark: BenchmarkName,
+    benchmark: Annotated[
+        str,
+        Argument(
+            help="voc, voc07, voc07-dev, coco14, coco17, demo, a YAML file, or a folder with one "
+            "or more data sets whose classes are all novel."
+        ),
+    ],
     words: Annotated[
         list[str] | None,
         Argument(
@@ -53,6 +61,9 @@ def fsod(
         str | None, Option(help="Such as 0-9. By default the sampler's first ten; three for demo.")
     ] = None,
     setting: Setting = "generalized",
+    part: Annotated[
+        str | None, Option(help="Of a folder's data sets: test (the default) or val.")
+    ] = None,
     sampler: SamplerName = None,
     shots_from: ShotsFrom = None,
     retrain: Annotated[
@@ -88,16 +99,26 @@ def fsod(
         from fewshot.pipeline.jobs import Executor
         from fewshot.pipeline.local import Local
         from fewshot.pipeline.sweep import Sweep
-        from fewshot.protocol.registry import load_benchmark
+        from fewshot.protocol.registry import BENCHMARKS, load_benchmark
 
-        loaded = load_benchmark(benchmark)
+        build: Callable[..., Sweep] = Sweep
+        if benchmark not in BENCHMARKS and Path(benchmark).is_dir():
+            from fewshot.own_data.domain_sweep import DomainSweep
+            from fewshot.protocol.domains import load_domains
+
+            loaded, *others = load_domains(Path(benchmark), part or "test")
+            build = partial(DomainSweep, others=others)
+        elif part:
+            raise BadParameter("--part goes with a folder of data sets.")
+        else:
+            loaded = load_benchmark(benchmark)
         out = out or Path("output", loaded.name)
         executor: Executor = Local(num_gpus, log_to_stderr)
         if slurm:
             from fewshot.pipeline.slurm import Slurm
 
             executor = Slurm(out / "slurm", options, log_to_stderr)
-        sweep = Sweep(
+        sweep = build(
             benchmark=loaded,
             splits=splits,
             shots=shots,
@@ -133,7 +154,7 @@ def _run_sweep(sweep: Any, as_json: bool) -> None:
     from fewshot.report.rows import aggregate
 
     rows = aggregate(sweep.run())
-    text = to_markdown([build_table(rows, "metrics")])
+    text = to_markdown([build_table(rows, "datasets" if sweep.benchmark.dataset else "metrics")])
     write_text(sweep.table_name.with_suffix(".md"), text)
     write_json(sweep.table_name.with_suffix(".json"), rows)
     logger.info("Table: %s.md", sweep.table_name)
@@ -175,7 +196,7 @@ def table(
     runs: Annotated[list[Path], Argument(help="Output folders of sweeps, or result files.")],
     text_format: Annotated[str, Option("--format", help="md, latex, csv or json.")] = "md",
     layout: Annotated[
-        str | None, Option(help="grid (VOC's default), metrics (COCO's) or classes.")
+        str | None, Option(help="grid (VOC's default), metrics (COCO's), datasets or classes.")
     ] = None,
     metric: Annotated[
         str | None, Option(help="The score of a grid or plot: nAP50 for VOC, nAP for COCO.")

@@ -26,6 +26,22 @@ def coco_average_precision(
         masks: those of the detections, to be scored in place of their boxes.
         max_detections: how many count in an image and class; None for all.
     """
+    evaluation = prepare_evaluation(dataset, detections, masks, max_detections)
+    with contextlib.redirect_stdout(io.StringIO()):
+        evaluation.evaluate()
+        evaluation.accumulate()
+    # (thresholds, recall points, classes, sizes, 1), and -1 without objects.
+    precision = evaluation.eval["precision"][..., 0].mean(1).transpose(1, 2, 0)
+    return np.where(precision < 0, np.nan, 100 * precision)
+
+
+def prepare_evaluation(
+    dataset: Dataset,
+    detections: Detections,
+    masks: Sequence[Rle] | None = None,
+    max_detections: int | None = 100,
+) -> Any:
+    """A `COCOeval` that has yet to evaluate."""
     # Tied scores rank by their images' ids. Numbers come before text, should there be both.
     keys = [(isinstance(id_ := record["image_id"], str), id_) for record in dataset.records]
     order = sorted(range(len(keys)), key=keys.__getitem__)
@@ -45,12 +61,8 @@ def coco_average_precision(
         evaluation: Any = COCOeval(
             truth, truth.load_res(found), "bbox" if masks is None else "segm"
         )
-        evaluation.params.maxDets = [max_detections or int(np.bincount(images).max(initial=1))]
-        evaluation.evaluate()
-        evaluation.accumulate()
-    # (thresholds, recall points, classes, sizes, 1), and -1 without objects.
-    precision = evaluation.eval["precision"][..., 0].mean(1).transpose(1, 2, 0)
-    return np.where(precision < 0, np.nan, 100 * precision)
+    evaluation.params.maxDets = [max_detections or int(np.bincount(images).max(initial=1))]
+    return evaluation
 
 
 def _ground_truth(dataset: Dataset, with_masks: bool) -> COCO:

@@ -55,15 +55,20 @@ def with_images(
     return replace(dataset, records=[dataset.records[index] for index in images]), kept
 
 
-def score(dataset: Dataset, rows: Sequence[Row], metric: Metric) -> dict[str, Any]:
-    """Means over the classes that have objects, and the same for each of them in "per_class"."""
+def to_detections(dataset: Dataset, rows: Sequence[Row]) -> Detections:
+    """Those of the data's classes."""
     labels = {name: label for label, name in enumerate(dataset.classes)}
     table = np.array(
         [(image, labels[name], *numbers) for image, name, *numbers in rows if name in labels], float
     ).reshape(-1, 7)
     images, classes = table[:, :2].T.astype(int)
     boxes = np.hstack([table[:, 3:5], table[:, 3:5] + table[:, 5:]])
-    precision = metric(dataset, Detections(images, classes, table[:, 2], boxes))
+    return Detections(images, classes, table[:, 2], boxes)
+
+
+def score(dataset: Dataset, rows: Sequence[Row], metric: Metric) -> dict[str, Any]:
+    """Means over the classes that have objects, and the same for each of them in "per_class"."""
+    precision = metric(dataset, to_detections(dataset, rows))
     per_class = {name: summarise(row[None]) for name, row in zip(dataset.classes, precision)}
     scored = {name: scores for name, scores in per_class.items() if scores["AP"] is not None}
     return summarise(precision) | {"per_class": scored}

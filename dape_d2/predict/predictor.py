@@ -1,5 +1,6 @@
 """A model, ready for images."""
 
+import hashlib
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,11 @@ from detectron2.modeling import build_model
 from detectron2.structures import Boxes, Instances
 from PIL import Image
 
+from ..data.feature_cache import FeatureCache
 from ..data.images import ImageSource, load_image
 from ..data.mapper import View
 from ..utils.errors import DapeError
-from ..utils.files import atomic_folder, require_new
+from ..utils.files import atomic_folder, hash_values, require_new
 from ..weights import save_model
 from .duplicates import reported, rival_classes, runners_up
 from .fields import Column, to_patches
@@ -31,6 +33,7 @@ class Predictor:
     Attributes:
         classes: names, indexed by `pred_classes`.
         class_ids: their ids in the user's annotations, or else their numbers from 1.
+        cache: where a frozen backbone's features are kept, for images that several models see.
     """
 
     def __init__(self, cfg: CfgNode, model: Any = None) -> None:
@@ -48,6 +51,7 @@ class Predictor:
         self.class_ids: tuple[int | str, ...] = tuple(ids)
         if len(self.class_ids) != len(self.classes):
             raise DapeError(f"MODEL.CLASS_IDS has {len(ids)} ids for {len(self.classes)} classes.")
+        self.cache: FeatureCache | None = None
         self._rivals = rival_classes(cfg, self.classes)
 
     def predict(
@@ -122,7 +126,11 @@ class Predictor:
         shrink = max(1, max(size) / MAX_MASK_SIDE) if self.cfg.MODEL.MASK_ON else 1
         height, width = (max(1, round(side / shrink)) for side in size)
         image = torch.from_numpy(shown.transpose(2, 0, 1).copy())
-        (output,) = self.model([{"image": image, "height": height, "width": width}])
+        inputs = {"image": image, "height": height, "width": width}
+        if self.cache:
+            key = hash_values(image.shape, hashlib.sha256(image.numpy()).hexdigest())
+            inputs["features"] = self.cache.get(key, lambda: image)
+        (output,) = self.model([inputs])
         raw = output["instances"].to("cpu")
         boxes = raw.pred_boxes.tensor * torch.tensor([size[1] / width, size[0] / height] * 2)
         found = Instances(

@@ -70,14 +70,28 @@ def adapt(
         require_new(Path(out), folder=True)
     if shots is not None and shots < 1:
         raise DapeError(f"Cannot learn from {shots} shots.")
-    for key in overrides[::2]:
-        if key in SUPERSEDED:
-            raise DapeError(f"{key} has no effect here. Use {SUPERSEDED[key]}.")
+    refuse_superseded(overrides)
     known = load_model_config(base, overrides) if base else None
     if known and ClassMaps.__name__ != known.MODEL.META_ARCHITECTURE:
         raise DapeError(f"{base} cannot take on classes: it is not a model that adapt made.")
     dataset = read_data(data, images, part, purpose="train")
-    dataset = choose_examples(dataset, data, shots, seed)
+    return learn(choose_examples(dataset, data, shots, seed), known, overrides, seed, out)
+
+
+def refuse_superseded(overrides: Sequence[str]) -> None:
+    for key in overrides[::2]:
+        if key in SUPERSEDED:
+            raise DapeError(f"{key} has no effect here. Use {SUPERSEDED[key]}.")
+
+
+def learn(
+    dataset: Dataset,
+    known: CfgNode | None,
+    overrides: Sequence[str],
+    seed: int,
+    out: str | Path | None,
+) -> Predictor:
+    """`adapt`, from the result of `choose_examples` and the config of any base model."""
     classes, ids = _joint_classes(dataset, known)
     cfg, start = _plan(dataset, known, overrides)
     cfg = with_classes(cfg, classes)

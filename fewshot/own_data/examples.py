@@ -36,8 +36,8 @@ def choose_examples(dataset: Dataset, data: str | Path, shots: int | None, seed:
     counts = ", ".join(f"{name} {count}" for name, count in dataset.counts().items())
     logger.info("Boxes to learn from: %s", counts)
 
-    empty.sort(key=lambda record: hash_values(seed, record["image_id"]))
-    negatives = empty[: max(len(dataset.records), MIN_NEGATIVES_KEPT)]
+    order = sorted(range(len(empty)), key=lambda i: hash_values(seed, empty[i]["image_id"]))
+    negatives = [empty[i] for i in sorted(order[: max(len(dataset.records), MIN_NEGATIVES_KEPT)])]
     if empty:
         logger.info("Empty images to learn as background: %d of %d", len(negatives), len(empty))
     if len(empty) > labelled:

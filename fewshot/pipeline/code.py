@@ -33,6 +33,7 @@ class Symbol(NamedTuple):
 
     @classmethod
     def of(cls, definition: Any) -> "Symbol":
+        definition = definition.func if isinstance(definition, functools.partial) else definition
         return cls(definition.__module__, definition.__qualname__.partition(".")[0])
 
 

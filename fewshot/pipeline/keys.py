@@ -94,8 +94,14 @@ class StageInputs(NamedTuple):
     testing: Inputs
 
 
-def stage_inputs(cfg: CfgNode, source: str, metric: Metric) -> StageInputs:
-    """For the method that `load_method(source)` gives."""
+def stage_inputs(
+    cfg: CfgNode,
+    source: str,
+    metric: Metric,
+    adapt: Callable[..., None],
+    score: Callable[..., None],
+) -> StageInputs:
+    """For the method that `load_method(source)` gives, and the steps that adapt and score."""
     method, module, adapted = load_method(source), method_module(source), adapted_architecture(cfg)
     own, entry = flatten(method_defaults(method)), Symbol(module.__name__, "METHOD")
     packages = frozenset({"dape_d2", "fewshot", module.__name__.partition(".")[0]})
@@ -105,7 +111,9 @@ def stage_inputs(cfg: CfgNode, source: str, metric: Metric) -> StageInputs:
 
     def inputs(given: CfgNode, ignored: Iterable[str], roots: list[Symbol], *unused: str) -> Inputs:
         code = Code(frozenset(roots), packages, NOT_RUN | {*unused})
-        return Inputs(given, hash_values(backbone, _values(given, ignored)), code, code.digest())
+        return Inputs(
+            given, hash_values(backbone, settings_hash(given, ignored)), code, code.digest()
+        )
 
     # Plain base training reads nothing of the method's, so methods can share it.
     plain = trains_plainly(method)
@@ -115,11 +123,9 @@ def stage_inputs(cfg: CfgNode, source: str, metric: Metric) -> StageInputs:
         adaptation=inputs(
             whole,
             [key for key in flatten(whole) if covers(testing, key) and not covers(TILING, key)],
-            [Symbol.of(steps.adapt), entry, *_named_code(cfg), *_named_code(adapted)],
+            [Symbol.of(adapt), entry, *_named_code(cfg), *_named_code(adapted)],
         ),
-        testing=inputs(
-            whole, (), [Symbol.of(steps.score), Symbol.of(metric), *_named_code(adapted)]
-        ),
+        testing=inputs(whole, (), [Symbol.of(score), Symbol.of(metric), *_named_code(adapted)]),
     )
 
 
@@ -136,7 +142,7 @@ def same_base_recipe(cfg: CfgNode, stored: CfgNode) -> bool:
     """Whether plain base training by `cfg` gives the model with this config, on any machine."""
     classes = ("MODEL.CLASS_NAMES", "MODEL.NUM_CLASSES", "MODEL.FOLDER")
     ignored = (*TESTING, *_architecture(cfg).test_keys, *MACHINE, *classes)
-    first, second = (hash_values(_values(base_config(x), ignored)) for x in (cfg, stored))
+    first, second = (settings_hash(base_config(x), ignored) for x in (cfg, stored))
     return first == second and not cfg.MODEL.FOLDER
 
 
@@ -163,7 +169,7 @@ def _read_by(cfg: CfgNode, models: list[Any], also: Callable[[str], bool]) -> Cf
     return restricted(cfg, is_read)
 
 
-def _values(cfg: CfgNode, ignored: Iterable[str]) -> dict[str, Any]:
+def settings_hash(cfg: CfgNode, ignored: Iterable[str] = ()) -> str:
     """What a setting stands for counts, not how it is spelt."""
     ignored = (*NO_EFFECT, *ignored)
     values = {key: value for key, value in flatten(cfg).items() if not covers(ignored, key)}
@@ -172,7 +178,7 @@ def _values(cfg: CfgNode, ignored: Iterable[str]) -> dict[str, Any]:
             values[key] = hash_file(weights_file(Path(value)))
     if values.get("MODEL.PRECISION") == "auto":
         values["MODEL.PRECISION"] = resolve_precision("auto", cfg.MODEL.DEVICE)
-    return values
+    return hash_values(values)
 
 
 def _named_code(cfg: CfgNode) -> list[Symbol]:

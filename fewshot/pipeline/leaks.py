@@ -16,15 +16,20 @@ SYNONYMS = {"airplane": "aeroplane", "motorcycle": "motorbike", "couch": "sofa",
 
 
 def refuse_leaked_classes(source: Path, novel: Sequence[str], num_splits: int) -> None:
-    weights = read_weights(source)
-    if not weights.classes and num_splits > 1:
+    if num_splits > 1 and not read_weights(source).classes:
         raise DapeError(
             f"{source} does not name its classes, and one split's base classes are another's "
             "novel ones. Run only the split that it was trained for."
         )
-    known = {_plain(name) for name in (*weights.classes, *weights.trained_on)}
-    if seen := [name for name in novel if _plain(name) in known]:
+    if seen := shared_classes(source, novel):
         raise DapeError(f"{source} was trained on the novel classes {seen}.")
+
+
+def shared_classes(source: Path, classes: Sequence[str]) -> list[str]:
+    """Those that the weights were ever trained on, however they are spelt."""
+    weights = read_weights(source)
+    known = {_plain(name) for name in (*weights.classes, *weights.trained_on)}
+    return [name for name in classes if _plain(name) in known]
 
 
 def refuse_leaked_images(source: Path, benchmark: Benchmark) -> None:

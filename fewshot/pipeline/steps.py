@@ -17,7 +17,7 @@ from dape_d2.data.dataset import Dataset
 from dape_d2.data.formats.coco import read_coco
 from dape_d2.engine.inference import evaluate
 from dape_d2.engine.trainer import MODEL_FOLDER
-from dape_d2.evaluation import Metric
+from dape_d2.evaluation import Detections, Metric
 from dape_d2.predict.pictures import draw_detections
 from dape_d2.utils.files import atomic_path, hash_file_once, write_json
 from dape_d2.weights import read_manifest
@@ -93,29 +93,41 @@ def score(
     adapted: Path,
     folder: Path,
 ) -> None:
-    (cfg, test, metric, novel), model_folder = scoring, adapted / MODEL_FOLDER
+    cfg, test, model_folder = scoring.cfg, scoring.test, adapted / MODEL_FOLDER
     cfg = with_classes(adapted_architecture(cfg), read_manifest(model_folder)["classes"])
     cfg.MODEL.FOLDER = str(model_folder)
-    evaluator = evaluate(cfg, build_model(cfg), test, metric)
+    evaluator = evaluate(cfg, build_model(cfg), test, scoring.metric)
+    scoring = scoring._replace(test=evaluator.dataset)
+    record(scoring, evaluator.detections(), conditions, seed, base, shots_hash, folder)
+
+
+def record(
+    scoring: Scoring,
+    detections: Detections,
+    conditions: Conditions,
+    seed: int,
+    base: Path,
+    shots_hash: str,
+    folder: Path,
+    shared_classes: Sequence[str] = (),
+) -> None:
+    """Write the scores of detections on the test set, and a few pictures."""
+    cfg, test, metric, novel = scoring
     result = Result.of(
         conditions,
         seed=seed,
         base_checkpoint=hash_file_once(base / MODEL_FILE),
         shots_hash=shots_hash,
-        precision=dict(zip(evaluator.dataset.classes, evaluator.average_precision())),
+        precision=dict(zip(test.classes, metric(test, detections))),
         novel=novel,
+        shared_classes=shared_classes,
     )
     result.write(folder / RECORD_FILE)
     images = range(min(NUM_PICTURES, len(test.records)))
-    draw_detections(
-        evaluator.dataset,
-        evaluator.detections(),
-        images,
-        folder / PICTURES_FOLDER,
-        cfg.TEST.SCORE_THRESH,
-    )
+    draw_detections(test, detections, images, folder / PICTURES_FOLDER, cfg.TEST.SCORE_THRESH)
     scores = (f"{name} {value:.1f}" for name, value in result.metrics.items() if value is not None)
-    logger.info("Seed %d: %s", seed, "  ".join(scores))
+    where = f"{conditions.dataset}, seed" if conditions.dataset else "Seed"
+    logger.info("%s %d: %s", where, seed, "  ".join(scores))
 
 
 def _writing_to(cfg: CfgNode, folder: Path) -> CfgNode:

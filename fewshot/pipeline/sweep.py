@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
@@ -18,6 +18,7 @@ from dape_d2.utils.files import hash_file, hash_values
 from dape_d2.weights import read_manifest, weights_file
 
 from ..config import fewshot_defaults, load_model_config, method_config
+from ..heads import FOLDER as HEADS
 from ..heads import shipped_head
 from ..methods import load_method, method_name, method_source
 from ..protocol.benchmark import Benchmark
@@ -72,21 +73,7 @@ class Sweep:
     @cached_property
     def runs(self) -> list[Run]:
         """Planning reads the data and draws the shots; it writes nothing."""
-        self.benchmark.require_everything()
-        inputs = {
-            m: stage_inputs(cfg, m, self.benchmark.metric) for m, cfg in self._configs.items()
-        }
-        read = {key for own in inputs.values() for key in flatten(own.testing.cfg)}
-        if unread := [
-            k for k in self.overrides[::2] if k not in read and k in flatten(fewshot_defaults())
-        ]:
-            logger.warning("No method of this sweep reads %s.", ", ".join(unread))
-        shot_files = self._draw_shots()
-        return [
-            run
-            for method, split in itertools.product(inputs, self.splits)
-            for run in self._plan(method, inputs[method], split, shot_files[split])
-        ]
+        return self._plan_runs()
 
     @property
     def stages(self) -> list[Stage]:
@@ -120,21 +107,56 @@ class Sweep:
         key = hash_values(*(stage.key for stage in self.stages))
         return self.out / f"table_split{splits}_{shots}shot-{key[:12]}"
 
+    def _plan_runs(self) -> list[Run]:
+        self.benchmark.require_everything()
+        inputs = {source: self._inputs(source) for source in self._configs}
+        read = {key for own in inputs.values() for key in flatten(own.testing.cfg)}
+        if unread := ({*self.overrides[::2]} & {*flatten(fewshot_defaults())}) - read:
+            logger.warning("No method of this sweep reads %s.", ", ".join(sorted(unread)))
+        shot_files = self._draw_shots()
+        return [
+            run
+            for source, split in itertools.product(inputs, self.splits)
+            for run in self._plan(source, inputs[source], split, shot_files[split])
+        ]
+
     @cached_property
-    def _configs(self) -> dict[str, CfgNode]:
-        """By each method's source."""
+    def _overrides(self) -> dict[str, list[str]]:
+        """By each method's source. The keys of a researcher's module are unknown to the others."""
         sources = list(dict.fromkeys(map(method_source, self.methods)))
         if len({*map(method_name, sources)}) < len(sources):
             raise DapeError(f"Two of the methods {', '.join(sources)} have one name.")
-        words = [*self.executor.hardware(self.overrides), *self.overrides]
-        keys = {source: flatten(fewshot_defaults(source)) for source in sources}
-        configs = {}
-        for source in sources:
-            # The keys of a researcher's module are unknown to the other methods of the sweep.
-            others = {key for known in keys.values() for key in known} - {*keys[source]}
-            own = [w for pair in itertools.batched(words, 2) if pair[0] not in others for w in pair]
-            configs[source] = method_config(source, self.preset, own, self.benchmark.family)
-        return configs
+        pairs = [*itertools.batched([*self.executor.hardware(self.overrides), *self.overrides], 2)]
+        keys = {source: {*flatten(fewshot_defaults(source))} for source in sources}
+        known = set().union(*keys.values())
+        return {
+            source: [word for pair in pairs if pair[0] not in known - own for word in pair]
+            for source, own in keys.items()
+        }
+
+    @cached_property
+    def _configs(self) -> dict[str, CfgNode]:
+        return {source: self._config(source, own) for source, own in self._overrides.items()}
+
+    def _config(self, source: str, overrides: Sequence[str]) -> CfgNode:
+        return method_config(source, self.preset, overrides, self.benchmark.family)
+
+    def _steps(self, source: str) -> tuple[Callable[..., None], Callable[..., None]]:
+        """Those that adapt and score."""
+        return steps.adapt, steps.score
+
+    def _inputs(self, source: str) -> StageInputs:
+        return stage_inputs(
+            self._configs[source], source, self.benchmark.metric, *self._steps(source)
+        )
+
+    def _folders(self, split: int) -> tuple[Path, Path]:
+        """Of the base models, and of the runs."""
+        return (self.out / f"split{split}",) * 2
+
+    def _refuse_leaks(self, weights: Path, split: int) -> None:
+        refuse_leaked_classes(weights, self.benchmark.split(split).novel, len(self.splits))
+        refuse_leaked_images(weights, self.benchmark)
 
     def _draw_shots(self) -> dict[int, list[dict[str, Any]]]:
         """The content of each split's shot files."""
@@ -164,16 +186,16 @@ class Sweep:
         self, source: str, inputs: StageInputs, split: int, shot_files: Sequence[dict[str, Any]]
     ) -> Iterator[Run]:
         benchmark, name, cfg = self.benchmark, method_name(source), self._configs[source]
-        classes, folder = benchmark.split(split), self.out / f"split{split}"
+        classes, (bases, folder) = benchmark.split(split), self._folders(split)
+        adapt_step, score_step = self._steps(source)
         training, adaptation, testing = inputs
         ids = dict(zip(benchmark.train.classes, benchmark.train.class_ids or ()))
 
         given = self._given_base(source, cfg, split)
         for weights in filter(None, (cfg.MODEL.WEIGHTS, cfg.MODEL.FOLDER, given)):
-            refuse_leaked_classes(Path(weights), classes.novel, len(self.splits))
-            refuse_leaked_images(Path(weights), benchmark)
+            self._refuse_leaks(Path(weights), split)
         training_stage = partial(Stage, product=steps.MODEL_FILE, scratch=steps.CHECKPOINTS)
-        base_stage = partial(training_stage, name=folder / f"base_{self.preset}")
+        base_stage = partial(training_stage, name=bases / f"base_{self.preset}")
         if given:
             key = hash_values(hash_file(weights_file(given)), read_manifest(given)["classes"])
             base = base_stage(key=key, produce=partial(steps.copy_base, given))
@@ -194,7 +216,7 @@ class Sweep:
                 product=steps.SHOTS_FILE,
             )
             adapt = partial(
-                steps.adapt,
+                adapt_step,
                 source,
                 adaptation.cfg,
                 base.folder,
@@ -214,6 +236,8 @@ class Sweep:
             )
             conditions = Conditions(
                 benchmark=benchmark.name,
+                dataset=benchmark.dataset,
+                part=benchmark.part,
                 split=split,
                 shots=count,
                 setting=self.setting,
@@ -225,14 +249,14 @@ class Sweep:
                 overrides=tuple(self.overrides),
                 config=testing.settings_hash,
                 code=code,
-                base="kept" if self.base else "packaged" if given else "trained",
+                base="trained" if not given else "packaged" if given.parent == HEADS else "kept",
                 metric=benchmark.metric.__name__,
                 test_images=len(benchmark.test.records),
                 test_set=benchmark.test.fingerprint,
             )
             scoring = steps.Scoring(testing.cfg, benchmark.test, benchmark.metric, classes.novel)
             score = partial(
-                steps.score, scoring, conditions, seed, base.folder, shots.key, adapted.folder
+                score_step, scoring, conditions, seed, base.folder, shots.key, adapted.folder
             )
             test = Stage(
                 name=run / "test",
@@ -253,9 +277,13 @@ def _forget_failures(run: Path, conditions: Conditions) -> None:
                 file.unlink(missing_ok=True)
 
 
-def _kept_base(path: Path, source: str, cfg: CfgNode) -> Path:
+def model_folder(path: Path) -> Path:
     """`path` is a model folder, or a base stage's."""
-    folder = path / MODEL_FOLDER if (path / MODEL_FOLDER).is_dir() else path
+    return path / MODEL_FOLDER if (path / MODEL_FOLDER).is_dir() else path
+
+
+def _kept_base(path: Path, source: str, cfg: CfgNode) -> Path:
+    folder = model_folder(path)
     found = load_model_config(folder, method=source).MODEL.META_ARCHITECTURE
     if found != (wanted := cfg.MODEL.META_ARCHITECTURE):
         raise DapeError(f"{path} is a {found}, but {method_name(source)} starts from a {wanted}.")

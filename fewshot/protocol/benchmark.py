@@ -1,7 +1,7 @@
 """A benchmark: training images, test images, and divisions of their classes."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -40,6 +40,8 @@ class Benchmark:
         train_part: the source of both base training and shots.
         family: "voc" or "coco" if the published protocol of that name applies.
         image_folder: one that holds all training images and no others, if there is one.
+        dataset, part, shot_files: in a cross-domain benchmark, which of its data sets this is, the
+            part that is scored, and the files of its shots by K.
         advice: how to get missing data.
         method, preset, num_seeds: what a sweep uses unless told otherwise.
     """
@@ -52,6 +54,9 @@ class Benchmark:
     metric: Metric
     family: str = ""
     image_folder: Path | None = None
+    dataset: str | None = None
+    part: str | None = None
+    shot_files: Mapping[int, Path] = field(default_factory=dict)
     advice: str = ""
     method: str = "class-maps"
     preset: str = "lite"

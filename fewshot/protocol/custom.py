@@ -27,7 +27,7 @@ def load_custom(path: Path) -> Benchmark:
 
     train, test = read("train"), read("test")
     classes = tuple(name for name, count in train.counts().items() if count)
-    if shared := _also_in(train, test):
+    if shared := also_in(train, test):
         raise DapeError(f"{path}: {len(shared)} test images, such as {shared[0]}, are trained on.")
 
     splits = {}
@@ -49,7 +49,7 @@ def load_custom(path: Path) -> Benchmark:
     )
 
 
-def _also_in(train: Dataset, test: Dataset) -> list[str]:
+def also_in(train: Dataset, test: Dataset) -> list[str]:
     """The test images that are training images, or copies of them."""
     trained, tested = (
         {os.path.realpath(record["file_name"]) for record in data.records} for data in (train, test)

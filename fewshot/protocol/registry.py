@@ -29,6 +29,6 @@ def load_benchmark(name: str) -> Benchmark:
     if name not in BENCHMARKS:
         raise DapeError(
             f"There is no benchmark {name!r}; choose from {', '.join(BENCHMARKS)}, or name a "
-            ".yaml file."
+            ".yaml file, or for a sweep a folder of data."
         )
     return BENCHMARKS[name]()

@@ -11,7 +11,16 @@ from .rows import Row
 # What tells one system from another. The first are always shown, and the others if they differ.
 ALWAYS = ("benchmark", "method", "preset", "setting")
 TESTING = ("metric", "test_images", "test_set")
-IF_DIFFERENT = ("backbone", "pretrained", "sampler", "overrides", "base", *TESTING)
+IF_DIFFERENT = (
+    "dataset",
+    "part",
+    "backbone",
+    "pretrained",
+    "sampler",
+    "overrides",
+    "base",
+    *TESTING,
+)
 HASHES = ("test_set", "config", "code", "base_checkpoint")
 
 
@@ -71,6 +80,8 @@ def notes_on(rows: Sequence[Row], shown: Sequence[str]) -> list[str]:
     notes = [f"Measured with {'; '.join(facts)}."] if common else []
     if "overrides" not in shown and measured[0]["overrides"]:
         notes.append(f"Changed from the preset: {_text(measured[0], 'overrides')}.")
+    if shared := sorted({name for row in measured for name in row["shared_classes"]}):
+        notes.append(f"The base model was trained on classes of these names: {', '.join(shared)}.")
     if kept := dict.fromkeys(_text(r, "base_checkpoint") for r in measured if r["base"] == "kept"):
         notes.append(f"The base model was kept, not trained by this code: {', '.join(kept)}.")
     seeds = dict.fromkeys(_seed_ranges(row) for row in measured)

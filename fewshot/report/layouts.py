@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from dape_d2.utils.errors import DapeError
 
+from ..protocol.domains import MEAN
 from .labels import (
     ALWAYS,
     count_runs,
@@ -19,7 +20,7 @@ from .labels import (
     systems,
     values_of,
 )
-from .rows import ALL_METRICS, METRICS, PROTOCOL, Row
+from .rows import ALL_METRICS, METRICS, PROTOCOL, Row, over_datasets
 
 CELL = ("split", "shots")
 
@@ -47,6 +48,7 @@ class Table:
         labels: the headings of the text columns.
         columns: each score column's group, which may be empty, and its own heading.
         signed: whether the scores are differences.
+        covered: fields that differ between the columns, and so get no note.
     """
 
     labels: list[str]
@@ -54,6 +56,7 @@ class Table:
     lines: list[Line]
     notes: list[str] = field(default_factory=list)
     signed: bool = False
+    covered: Sequence[str] = ()
 
 
 # A row's {"mean", "ci95"} by the column that each goes in.
@@ -68,14 +71,15 @@ def by_benchmark(rows: Iterable[Row]) -> list[list[Row]]:
 
 
 def build_table(rows: Sequence[Row], layout: str | None = None, metric: str | None = None) -> Table:
-    """One benchmark's table: by default VOC's grid, or COCO's columns of metrics."""
+    """One benchmark's table: by default VOC's grid, COCO's metrics, or a column a data set."""
     if metric not in (None, *ALL_METRICS):
         raise DapeError(f"There is no metric {metric!r}; choose from {', '.join(ALL_METRICS)}.")
-    layout = layout or ("grid" if headline(rows) == "nAP50" else "metrics")
+    usual = "grid" if headline(rows) == "nAP50" else "metrics"
+    layout = layout or ("datasets" if rows[0].get("dataset") else usual)
     if layout not in LAYOUTS:
         raise DapeError(f"There is no layout {layout!r}; choose from {', '.join(LAYOUTS)}.")
     table = LAYOUTS[layout](rows, metric or headline(rows))
-    table.notes += notes_on(rows, table.labels)
+    table.notes += notes_on(rows, [*table.labels, *table.covered])
     table.signed = any("versus" in row for row in rows)
     return table
 
@@ -113,7 +117,26 @@ def classes(rows: Sequence[Row], metric: str) -> Table:
     return table
 
 
-LAYOUTS = {"grid": grid, "metrics": metrics, "classes": classes}
+def datasets(rows: Sequence[Row], metric: str) -> Table:
+    """One line for each system and K, with a column of `metric` a data set, and their mean."""
+    if not all(row.get("dataset") for row in rows):
+        raise DapeError(f"{rows[0]['benchmark']} is not a folder of data sets.")
+    names = sorted({row["dataset"] for row in rows}, key=lambda name: (name == MEAN, name))
+    lines = []
+    for group in sorted(over_datasets(rows), key=lambda group: group[0]["shots"]):
+        sampler = " and ".join(sorted({r["sampler"] for r in group if r["dataset"] != MEAN}))
+        shared = {"sampler": sampler, "dataset": None, "test_images": None, "test_set": None}
+        lines.append([row | shared | {"column": ("", row["dataset"])} for row in group])
+    order = [("", name) for name in names]
+    table = _table(
+        lines, ("part", "sampler", "shots"), order, lambda r: {r["column"]: r.get(metric, {})}
+    )
+    table.notes.append(f"Scores are {metric}.")
+    table.covered = ["test_images"]
+    return table
+
+
+LAYOUTS = {"grid": grid, "datasets": datasets, "metrics": metrics, "classes": classes}
 
 
 def _by_cell(rows: Sequence[Row]) -> list[list[Row]]:

@@ -32,6 +32,7 @@ class Conditions:
         code: a hash of the code that the run's stages ran.
         base: whether the base model was "trained" by that code, "packaged", or "kept" by the user.
             Records of format version 1 know neither this nor the code.
+        dataset, part: in a cross-domain benchmark, the data set and its part that was scored.
     """
 
     benchmark: str
@@ -50,6 +51,8 @@ class Conditions:
     test_set: str
     code: str | None = None
     base: str | None = None
+    dataset: str | None = None
+    part: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,13 +94,18 @@ class Failure(Outcome):
 
 @dataclass(frozen=True, kw_only=True)
 class Result(Outcome):
-    """Scores are percentages; None stands for a group or class without test objects."""
+    """Scores are percentages; None stands for a group or class without test objects.
+
+    Attributes:
+        shared_classes: in a cross-domain benchmark, those that the base model was trained on too.
+    """
 
     base_checkpoint: str
     metrics: Scores
     per_class: dict[str, Scores]
     versions: dict[str, str]
     shots_hash: str | None = None
+    shared_classes: list[str] = field(default_factory=list)
 
     @classmethod
     def of(
@@ -109,6 +117,7 @@ class Result(Outcome):
         precision: Mapping[str, np.ndarray],
         novel: Collection[str],
         shots_hash: str | None = None,
+        shared_classes: Sequence[str] = (),
     ) -> "Result":
         """`precision` maps each class to its row of a `Metric`."""
         rows = np.stack(list(precision.values()))
@@ -118,6 +127,7 @@ class Result(Outcome):
             seed=seed,
             base_checkpoint=base_checkpoint,
             shots_hash=shots_hash,
+            shared_classes=list(shared_classes),
             metrics=summarise(rows[is_novel], "n") | summarise(rows[~is_novel], "b"),
             per_class={name: summarise(row[None]) for name, row in precision.items()},
             versions={package: version(package) for package in PACKAGES},

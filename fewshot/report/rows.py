@@ -2,14 +2,16 @@
 
 import math
 import statistics
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from dape_d2.utils.errors import DapeError
+from dape_d2.utils.files import hash_values
 
+from ..protocol.domains import MEAN
 from .record import Conditions, Failure, Outcome, Result, Scores
 
 Row = dict[str, Any]
@@ -18,6 +20,8 @@ METRICS = ("nAP", "nAP50", "nAP75", "bAP", "bAP50", "bAP75")
 ALL_METRICS = tuple(f"{g}AP{kind}" for g in "nb" for kind in ("", "50", "75", "s", "m", "l"))
 # Runs that agree in these conditions and in their seed had the same shots and the same test.
 PROTOCOL = ("benchmark", "setting", "sampler", "metric", "test_set", "split", "shots")
+# What the rows of one line of a cross-domain table have in common.
+SYSTEM = ("benchmark", "part", "method", "preset", "config", "code", "base_checkpoint", "shots")
 Interval = Callable[[Sequence[float]], float | None]
 
 
@@ -57,7 +61,8 @@ def aggregate(outcomes: Sequence[Outcome], formula: str = "student") -> list[Row
                 rows.append((failure.conditions, latest[failure.conditions]))
             if failure.seed not in (row := latest[failure.conditions])["seeds"]:
                 row["failed"].append({"seed": failure.seed, "error": failure.error})
-    return [row | {"interval": formula} for _, row in rows]
+    table = [row for _, row in rows]
+    return [row | {"interval": formula} for row in (*table, *_means(table, interval))]
 
 
 def differences(outcomes: Sequence[Outcome], references: Sequence[Outcome]) -> list[Row]:
@@ -78,6 +83,48 @@ def differences(outcomes: Sequence[Outcome], references: Sequence[Outcome]) -> l
         raise DapeError("No other run shares its shots and test set with one that --versus names.")
     versus = {n: getattr(references[0].conditions, n) for n in ("method", "preset", "overrides")}
     return [row | {"versus": versus} for row in aggregate(paired)]
+
+
+def over_datasets(rows: Iterable[Row]) -> list[list[Row]]:
+    """Rows that differ only in their data set. One that was run twice starts a further group."""
+    groups, seen = defaultdict(list), Counter[Any]()
+    for row in rows:
+        system = tuple(row[name] for name in SYSTEM)
+        groups[system, seen[system, row["dataset"]]].append(row)
+        seen[system, row["dataset"]] += 1
+    return list(groups.values())
+
+
+def _means(rows: Sequence[Row], interval: Interval) -> Iterator[Row]:
+    """A system has a mean only if it ran on all its benchmark's data sets, with the same seeds."""
+    rows = [row for row in rows if row["dataset"]]
+    groups = over_datasets(rows)
+    systems = Counter(tuple(group[0][name] for name in SYSTEM) for group in groups)
+    for first, *others in groups:
+        group, place = [first, *others], itemgetter("benchmark", "part")
+        datasets = {row["dataset"] for row in rows if place(row) == place(first)}
+        alike = all(row["seeds"] == first["seeds"] and not row["failed"] for row in group)
+        if len(group) < len(datasets) or not alike or systems[tuple(first[n] for n in SYSTEM)] > 1:
+            continue
+        by_seed = [
+            {name: _mean(scores.get(name) for scores in runs) for name in runs[0]}
+            for runs in zip(*(row["by_seed"] for row in group))
+        ]
+        yield first | {
+            "dataset": MEAN,
+            "sampler": " and ".join(sorted({row["sampler"] for row in group})),
+            "test_images": sum(row["test_images"] for row in group),
+            "test_set": hash_values(sorted(row["test_set"] for row in group)),
+            "shared_classes": sorted({name for row in group for name in row["shared_classes"]}),
+            **{n: mean_and_interval((s[n] for s in by_seed), interval) for n in by_seed[0]},
+            "by_seed": by_seed,
+            "per_class": {},
+        }
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.fmean(known) if known else None
 
 
 def _groups(outcomes: Iterable[Outcome]) -> list[list[Result]]:
@@ -112,6 +159,7 @@ def _row(conditions: Conditions, runs: Sequence[Result], interval: Interval) -> 
         "runs": len(runs),
         "seeds": [run.seed for run in runs],
         "failed": [],
+        "shared_classes": runs[0].shared_classes if runs else [],
         **over_runs(metrics, metrics[0] if runs else METRICS),
         "by_seed": metrics,
         "per_class": {

@@ -28,6 +28,7 @@ SMALL_VIT = [
     *("MODEL.DAPE.HIDDEN_DIM", "32", "MODEL.DAPE.NUM_HEADS", "1", "MODEL.DAPE.NUM_QUERIES", "10"),
 ]
 SMALL_MAPS = [*SMALL_VIT, "CLASS_MAPS.CLUSTERS", "16", "CLASS_MAPS.STEM_DIM", "8"]
+BRIEF_ADAPT = [*CPU_FP32, "ADAPT.MAX_ITER", "2", "ADAPT.MOSAIC_MEGAPIXELS", "0.03"]
 
 
 def config(*overrides, name="tiny.yaml", classes=("a", "b", "c")):

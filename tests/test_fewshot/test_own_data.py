@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from builders import CPU_FP32, SMALL_MAPS, config, random_model
+from builders import BRIEF_ADAPT, config, random_model
 from PIL import Image
 from torch.testing import assert_close
 from typer.testing import CliRunner
@@ -31,9 +31,6 @@ from fewshot.own_data.export import export_onnx
 from fewshot.own_data.settings import CROSS_DOMAIN, IN_DOMAIN, recipe_for, settings_for
 from fewshot.protocol import demo
 
-BRIEF = [*CPU_FP32, "ADAPT.MAX_ITER", "2", "ADAPT.MOSAIC_MEGAPIXELS", "0.03"]
-TRAINING = [*BRIEF, "INPUT.MAX_SIZE_TRAIN", "128", "INPUT.MAX_SIZE_TEST", "128"]
-
 
 def write(dataset, classes, file, ids):
     content = to_coco(dataset.select(classes), file.parent)
@@ -43,17 +40,6 @@ def write(dataset, classes, file, ids):
         annotation["category_id"] = ids[annotation["category_id"] - 1]
     file.write_text(json.dumps(content))
     return file
-
-
-@pytest.fixture(scope="module")
-def options(shapes, tmp_path_factory):
-    """Overrides that put a small, briefly trained head in the place of the packaged one."""
-    folder = tmp_path_factory.mktemp("head")
-    cfg = config(*SMALL_MAPS, *TRAINING, "OUTPUT_DIR", folder, name="fewshot/class-maps_lite.yaml")
-    cfg.SOLVER.MAX_ITER = 3
-    cfg.DATALOADER.FEATURE_CACHE_GB = cfg.DATALOADER.NUM_WORKERS = 0
-    Trainer(cfg, shapes.select(shapes.classes[:3])).train()
-    return [*SMALL_MAPS, *TRAINING, "MODEL.WEIGHTS", str(folder / "model")]
 
 
 @pytest.fixture
@@ -90,7 +76,7 @@ def test_the_command_repeats_and_never_overwrites(data, options, tmp_path):
 def test_added_classes_leave_the_old_ones_as_they_were(shapes, data, options, tmp_path):
     fewshot.adapt(data, shots=2, overrides=options).save(tmp_path / "old")
     more = write(shapes, shapes.classes[5:7], tmp_path / "more.json", [7, 8])
-    grown = fewshot.adapt(more, shots=2, base=tmp_path / "old", overrides=BRIEF)
+    grown = fewshot.adapt(more, shots=2, base=tmp_path / "old", overrides=BRIEF_ADAPT)
     assert (grown.classes, grown.class_ids) == (shapes.classes[2:7], (0, 7, 42, 43, 44))
     assert grown.cfg.MODEL.DAPE.NUM_QUERIES == 48
     old, new = read_weights(tmp_path / "old").tensors, grown.model.state_dict()
@@ -103,7 +89,7 @@ def test_added_classes_leave_the_old_ones_as_they_were(shapes, data, options, tm
 def test_boxes_of_a_known_class_go_on_teaching_it(shapes, data, options, tmp_path):
     fewshot.adapt(data, shots=2, overrides=options).save(tmp_path / "old")
     more = write(shapes, shapes.classes[3:4], tmp_path / "more.json", [1])
-    model = fewshot.adapt(more, shots=3, seed=1, base=tmp_path / "old", overrides=BRIEF)
+    model = fewshot.adapt(more, shots=3, seed=1, base=tmp_path / "old", overrides=BRIEF_ADAPT)
     assert (model.classes, model.class_ids) == (shapes.classes[2:5], (0, 7, 42))
     assert model.model.bank.counts.tolist() == [2, 5, 2]
     old, new = read_weights(tmp_path / "old").tensors, model.model.state_dict()

@@ -26,6 +26,7 @@ from fewshot.report.rows import aggregate, differences
 CONDITIONS = Conditions(
     **{field.name: "x" for field in fields(Conditions)}
     | {"overrides": (), "benchmark": "voc07", "metric": "voc07", "split": 1, "shots": 10}
+    | {"dataset": None, "part": None, "test_images": 5}
 )
 AWKWARD = ["a_b & 50%", r"\input{x} $#^~<|>", "[1] *--", "=1+1"]
 
@@ -225,3 +226,34 @@ def test_rows_over_different_seeds_say_so():
     assert [line["runs"] for line in cells(rows, "grid")] == ["3", "3"]
     assert "different seeds: 0-2; 0,2-3." in to_markdown([build_table(rows)])
     assert "seeds" not in to_markdown([build_table(rows[:1])])
+
+
+def in_domains(**values):
+    return [
+        run
+        for name, own in values.items()
+        for run in runs(
+            *own, benchmark="sets", metric="coco", dataset=name, test_set=name, part="val"
+        )
+    ]
+
+
+def test_data_sets_get_a_column_each_and_a_mean_taken_seed_by_seed():
+    rows = aggregate(in_domains(a=(10, 30), b=(50, 34)))
+    (mean,) = [row for row in rows if row["dataset"] == "mean"]
+    low, high = stats.ttest_1samp([30, 32], 0).confidence_interval()
+    assert mean["nAP"] == pytest.approx({"mean": 31, "ci95": (high - low) / 2})
+    (line,) = cells(rows, None)
+    assert [(name, text[:4]) for name, text in line.items()][-3:] == [
+        ("a", "20.0"),
+        ("b", "42.0"),
+        ("mean", "31.0"),
+    ]
+
+
+def test_there_is_no_mean_over_some_of_the_data_sets_or_over_unlike_seeds():
+    whole = in_domains(a=(10,), b=(50,))
+    partial = runs(90, benchmark="sets", dataset="a", test_set="a", part="val", method="other")
+    means = [row["method"] for row in aggregate([*whole, *partial]) if row["dataset"] == "mean"]
+    assert means == ["x"]
+    assert len(aggregate(in_domains(a=(10, 30), b=(50,)))) == 2

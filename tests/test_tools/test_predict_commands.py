@@ -389,3 +389,37 @@ def test_an_objects_second_class_is_no_detection_at_any_threshold(blobs):
     (entry,) = json.loads((blobs / "found/predictions.json").read_text())["images"]
     assert [detection["name"] for detection in entry["detections"]] == ["red"]
     assert [name for name, *_ in entry["below_threshold"]] == ["green"]
+
+
+def test_each_kind_of_error_is_counted_and_priced_at_its_size(blobs):
+    save(blobs / "x.png")
+    small, large = ([[20 * i, 0, 10, 10] for i in range(3)], [[0, 0, 100, 100], [60, 0, 100, 100]])
+    content = {
+        "images": [{"id": 1, "file_name": "x.png", "width": 160, "height": 100}],
+        "categories": [{"id": 1, "name": "red"}, {"id": 2, "name": "blue"}],
+        "annotations": [
+            {"id": id_, "image_id": 1, "category_id": 1 + (box in large), "bbox": box}
+            for id_, box in enumerate([*small, *large], start=1)
+        ],
+    }
+    # Of the small objects, one is found twice, one is confused and one is missed.
+    found = [(1, small[0]), (1, small[0]), (2, small[1]), (1, [100, 80, 9, 9]), (2, large[1])]
+    found.insert(0, (2, [-70, 0, 100, 100]))
+    results = [
+        {"image_id": 1, "category_id": label, "bbox": box, "score": 0.9 - rank / 10}
+        for rank, (label, box) in enumerate(found)
+    ]
+    for name, value in (("data.json", content), ("results.json", results)):
+        (blobs / name).write_text(json.dumps(value))
+    result = scores("data.json", "--predictions", "results.json", "--errors")
+    errors = result["errors"]
+    assert [*errors] == ["all", "small", "large"]
+    assert errors["all"].pop("AP50") == pytest.approx(result["AP50"])
+    counts = {kind: own["count"] for kind, own in errors["all"].items()}
+    assert counts == dict.fromkeys(counts, 1) | {"misplaced_and_confused": 0}
+    # Mended, the misplaced box and the other one would be all that the large objects have.
+    assert errors["large"]["AP50"] + errors["large"]["misplaced"]["lost"] == pytest.approx(100)
+    assert errors["small"]["misplaced"]["count"] == 0
+    assert (
+        "| missed " in dape("eval", "data.json", "--predictions", "results.json", "--errors").stdout
+    )
