@@ -1,6 +1,7 @@
 """`dape predict` and `dape eval`."""
 
 import json
+import logging
 import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -12,6 +13,7 @@ from .console import command
 from .data_commands import Data, Images
 
 Tiles = Annotated[bool, Option(help="Also search very large images tile by tile.")]
+logger = logging.getLogger("fewshot")
 
 
 def predict(
@@ -66,14 +68,15 @@ def evaluate(
         raise BadParameter("Give either --model or --predictions.")
     with command(models=model is not None):
         from dape_d2.data.formats import read_data
-        from dape_d2.evaluation import UNCAPPED_METRICS
+        from dape_d2.evaluation import METRICS
         from dape_d2.evaluation.errors import break_down
         from dape_d2.evaluation.predictions import read_predictions
         from dape_d2.evaluation.scoring import (
             check_classes,
+            images_to_score,
             score,
             to_detections,
-            unseen_images,
+            training_images_in,
             with_images,
         )
         from dape_d2.utils.markdown import markdown_table
@@ -81,21 +84,23 @@ def evaluate(
         dataset = read_data(data, images, part, purpose="test")
         if predictions:
             rows, known, seen = read_predictions(predictions, dataset)
-            scored = unseen_images(dataset, seen, with_training_images)
+            scored = images_to_score(dataset, () if with_training_images else seen or ())
             dataset, rows = with_images(dataset, scored, rows)
             check_classes(dataset, known)
         else:
-            from dape_d2.predict.media import predict_dataset, training_images_in
+            from dape_d2.predict.media import predict_dataset
             from dape_d2.predict.predictor import Predictor
             from fewshot import load_model_config
 
             predictor = Predictor(load_model_config(str(model), method=method))
-            seen = training_images_in(dataset, predictor)
-            dataset, _ = with_images(dataset, unseen_images(dataset, seen, with_training_images))
+            if (seen := training_images_in(dataset, predictor.model.training_images)) is None:
+                logger.warning("%s does not know its training images. Are these others?", model)
+            scored = images_to_score(dataset, () if with_training_images else seen or ())
+            dataset, _ = with_images(dataset, scored)
             check_classes(dataset, predictor.classes)
             rows = predict_dataset(predictor, dataset, tiles)
-        result = score(dataset, rows, UNCAPPED_METRICS[metric])
-        trained = len(seen) if with_training_images else 0
+        result = score(dataset, rows, METRICS[metric])
+        trained = None if seen is None else len(seen.intersection(scored))
         result |= {"images": len(dataset.records), "training_images": trained}
         names = ("AP", "AP50", "AP75")
         cells = [

@@ -59,6 +59,8 @@ def read_config(name: str | Path, overrides: Sequence[str], defaults: CfgNode | 
         raise DapeError(f"Bad KEY VALUE override: {overrides[-1]} has no value.")
     for key, value in zip(overrides[::2], overrides[1::2]):
         _override(cfg, key, value)
+        if key == "TEST.TILE_SIZE":  # whoever sets their size wants tiles
+            cfg.TEST.TILES.ALWAYS = True
     check_config(cfg)
     return cfg
 

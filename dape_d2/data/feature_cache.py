@@ -14,6 +14,7 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from ..modeling.frozen_vit import FrozenViT
+from ..utils.code import Code, Symbol
 from ..utils.files import atomic_path, cache_root, hash_values
 
 # The cache never takes the last of a disk, which checkpoints and results need.
@@ -31,6 +32,8 @@ class FeatureCache:
 
     def __init__(self, backbone: FrozenViT, folder: Path, limit_bytes: float) -> None:
         self.backbone = backbone
+        # An edit to the backbone's code gives other features.
+        self._source = (backbone.fingerprint, Code(frozenset({Symbol.of(type(backbone))})).digest())
         self.folder = folder
         self.limit_bytes = limit_bytes
         self._scratch: dict[str, FeatureCache] = {}
@@ -60,7 +63,7 @@ class FeatureCache:
                 self._warn()
 
     def _path(self, key: str) -> Path:
-        return self.folder / f"{hash_values(self.backbone.fingerprint, key)[:32]}.safetensors"
+        return self.folder / f"{hash_values(self._source, key)[:32]}.safetensors"
 
     def __contains__(self, key: str) -> bool:
         return self._path(key).exists()

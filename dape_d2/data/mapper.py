@@ -1,5 +1,6 @@
 """Dataset dict -> model input. Augmentation is a pure function of the record and a seed."""
 
+import functools
 import hashlib
 import math
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from detectron2.structures import BitMasks, Boxes, Instances
 from PIL import Image
 from torch import Tensor
 
+from ..utils.code import Code, Symbol
 from ..utils.errors import DapeError
 from ..utils.files import hash_values
 from ..utils.progress import track
@@ -81,7 +83,18 @@ class View:
 
     def key(self, record: Record) -> str:
         steps = [(type(step).__name__, vars(step)) for step in self.transforms]
-        return hash_values(record.get("pixels_hash") or hash_image(record), steps)
+        return hash_values(record.get("pixels_hash") or hash_image(record), steps, _code_hash())
+
+    def pixels(self, record: Record) -> Tensor:
+        """(3, H, W) uint8."""
+        image = T.TransformList(list(self.transforms)).apply_image(read_image(record))
+        return torch.from_numpy(image.transpose(2, 0, 1).copy())
+
+
+@functools.cache
+def _code_hash() -> str:
+    """Of how a file becomes a view's pixels."""
+    return Code(frozenset({Symbol.of(View)})).digest()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,10 +146,10 @@ class Mapper:
         view = self._draw_view(record, np.random.default_rng(seed))
         result = {key: value for key, value in record.items() if key != "annotations"}
         if self.cache is None or self.masks:
-            result["image"] = self._pixels(record, view)
+            result["image"] = view.pixels(record)
         if self.cache is not None:
             result["features"] = self.cache.for_record(record).get(
-                view.key(record), partial(self._pixels, record, view)
+                view.key(record), partial(view.pixels, record)
             )
         if self.is_train:
             result["instances"] = _instances(record, view, self.masks)
@@ -155,8 +168,8 @@ class Mapper:
         ]
         self.cache.expect(sum(math.prod(view.size) for *_, view in missing))
         for key, record, view in track(missing, "Backbone features"):
-            if not (cache := self.cache.for_record(record)).full:
-                cache.get(key, partial(self._pixels, record, view))
+            if not (own := self.cache.for_record(record)).full:
+                own.get(key, partial(view.pixels, record))
 
     def _flips(self, record: Record) -> list[View]:
         view = View((record["height"], record["width"]))
@@ -168,10 +181,6 @@ class Mapper:
         if self.crop_sides and rng.random() < 0.5:
             view = view.resize(int(rng.choice(self.sizes_before_crop))).crop(self.crop_sides, rng)
         return view.resize(int(rng.choice(self.min_sizes)), self.max_size)
-
-    def _pixels(self, record: Record, view: View) -> Tensor:
-        image = T.TransformList(list(view.transforms)).apply_image(read_image(record))
-        return torch.from_numpy(image.transpose(2, 0, 1).copy())
 
 
 def ground_truth(record: Record) -> Instances:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from detectron2.config import CfgNode
-from detectron2.data import MetadataCatalog
+from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.engine import hooks
 from detectron2.modeling import build_model
 from detectron2.utils import comm
@@ -15,7 +15,8 @@ from ..data.catalog import is_voc, load_dataset
 from ..data.dataset import Dataset, concatenate
 from ..data.formats.discovery import Purpose
 from ..data.masks import check_masks
-from ..evaluation import coco_average_precision, voc07_average_precision
+from ..evaluation import METRICS, coco_average_precision, voc07_average_precision
+from ..evaluation.scoring import labelled, training_images_in
 from ..utils.errors import DapeError
 from ..utils.files import holds_other_json, set_aside, write_json
 from ..weights import load_weights, read_weights
@@ -87,15 +88,24 @@ def _for_classes(name: str, test: Dataset, classes: tuple[str, ...]) -> Dataset:
         raise DapeError(f"{name} has none of the model's classes {list(classes)}.")
     if missing and unknown:
         logger.warning("%s lacks %s and has %s, which the model lacks.", name, missing, unknown)
-    return test.including(classes).select(classes)
+    return labelled(test).including(classes).select(classes)
 
 
 def _score(cfg: CfgNode, model: Any, tests: dict[str, Dataset]) -> Scores:
     scores = {}
     for name, dataset in tests.items():
-        metric = voc07_average_precision if is_voc(name) else coco_average_precision
+        # Only COCO's own sets keep its cap of 100 detections.
+        coco = (
+            coco_average_precision
+            if name.startswith("coco") and name in DatasetCatalog
+            else METRICS["coco"]
+        )
+        metric = voc07_average_precision if is_voc(name) else coco
         groups = MetadataCatalog.get(name).get("class_groups")
         scores[name] = evaluate(cfg, model, dataset, metric).evaluate(groups)
+        if seen := len(training_images_in(dataset, model.training_images) or ()):
+            logger.warning("Not a test score: the model learned from %d images of %s.", seen, name)
+            scores[name]["training_images"] = seen
     return scores
 
 

@@ -35,6 +35,13 @@ def coco_average_precision(
     return np.where(precision < 0, np.nan, 100 * precision)
 
 
+def uncapped_average_precision(
+    dataset: Dataset, detections: Detections, masks: Sequence[Rle] | None = None
+) -> np.ndarray:
+    """COCO's metric without its limit of 100 detections."""
+    return coco_average_precision(dataset, detections, masks, max_detections=None)
+
+
 def prepare_evaluation(
     dataset: Dataset,
     detections: Detections,

@@ -49,18 +49,21 @@ def read_records(path: Path) -> Iterator[Record]:
         yield from (json.loads(line.removeprefix(b",")) for line in lines if line != CLOSING)
 
 
-def read_predictions(path: Path, dataset: Dataset) -> tuple[Sequence[Row], Sequence[str], set[int]]:
+def read_predictions(
+    path: Path, dataset: Dataset
+) -> tuple[Sequence[Row], Sequence[str], set[int] | None]:
     """The file's detections on the data, their model's classes, and its training records."""
     try:
         content = json.loads(read_bytes(path))
         if isinstance(content, list):
-            return _coco_results(content, dataset), dataset.classes, set()
+            return _coco_results(content, dataset), dataset.classes, None
         if "format_version" not in content:
             raise ValueError("it is neither `dape predict`'s file nor a list of COCO results")
         if content["format_version"] > FORMAT_VERSION:
             raise ValueError(f"its format {content['format_version']} needs a newer DAPE")
         rows, seen = _our_results(content["images"], dataset)
-        return rows, [c["name"] for c in content["classes"]], seen
+        classes = [c["name"] for c in content["classes"]]
+        return rows, classes, seen if content.get("training_images") else None
     except KeyError as error:
         raise DapeError(f"{path}: the field {error} is missing.") from error
     except (OverflowError, RecursionError, TypeError, ValueError) as error:

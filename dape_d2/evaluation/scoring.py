@@ -9,6 +9,7 @@ import numpy as np
 
 from ..data.dataset import Dataset
 from ..utils.errors import DapeError
+from ..utils.files import hash_files, image_marks
 from .metrics import Detections, Metric, summarise
 from .predictions import Row
 
@@ -27,21 +28,38 @@ def check_classes(dataset: Dataset, known: Collection[str]) -> None:
         logger.warning("The model does not know %s. They score 0, and count in the means.", unknown)
 
 
-def unseen_images(dataset: Dataset, seen: Collection[int], keep_seen: bool) -> list[int]:
-    """The indices of the records to score, given those that the model learned from."""
-    count = len(dataset.records)
-    if seen and not keep_seen:
-        example = dataset.records[min(seen)]["file_name"]
-        if len(seen) == count:
+def training_images_in(dataset: Dataset, marks: Collection[int]) -> set[int] | None:
+    """The indices of the records among a model's `training_images`; None if it knows none."""
+    if not marks:
+        return None
+    own = image_marks(hash_files([record["file_name"] for record in dataset.records]))
+    return {index for index, mark in enumerate(own) if mark in marks}
+
+
+def labelled(dataset: Dataset) -> Dataset:
+    return with_images(dataset, images_to_score(dataset))[0]
+
+
+def images_to_score(dataset: Dataset, seen: Collection[int] = ()) -> list[int]:
+    """The indices of the records that someone has labelled, and that are not among the `seen`."""
+    records = dataset.records
+    known = [i for i, r in enumerate(records) if r.get("background") or not r.get("unlabelled")]
+    if len(known) < len(records):
+        logger.warning(
+            "%d images were never labelled, and are left out.", len(records) - len(known)
+        )
+    if left_out := [index for index in known if index in seen]:
+        example = records[left_out[0]]["file_name"]
+        if len(left_out) == len(known):
             raise DapeError(
-                f"The model learned from all of these {count} images, such as {example}. Score it "
-                "on others, or pass --with-training-images for a score that is no test."
+                f"The model learned from all of these {len(known)} images, such as {example}. "
+                "Score it on others, or pass --with-training-images for a score that is no test."
             )
         logger.warning(
             "The model learned from %d of the %d images, such as %s. They are left out.",
-            *(len(seen), count, example),
+            *(len(left_out), len(known), example),
         )
-    return [index for index in range(count) if keep_seen or index not in seen]
+    return [index for index in known if index not in seen]
 
 
 def with_images(

@@ -19,8 +19,6 @@ from ..utils.precision import DTYPES, autocast, resolve_precision
 from .backbones import create_timm_model
 from .layers import attention
 
-# Part of the fingerprint. Raise it whenever the same settings come to give other features.
-REVISION = 2
 QUERIES_PER_BLOCK = 1024
 
 
@@ -87,7 +85,7 @@ class FrozenViT(Backbone):
 
     Attributes:
         weights_hash: identifies the trunk's weights.
-        fingerprint: changes whenever the features of some image would.
+        fingerprint: changes with the settings and weights that its features depend on.
     """
 
     def __init__(self, cfg: CfgNode, input_shape: ShapeSpec | None = None) -> None:
@@ -106,7 +104,7 @@ class FrozenViT(Backbone):
         self.patch_size = trunk.patch_embed.patch_size[0]
         network = (options.NAME, kwargs, self.weights_hash, self.blocks)
         # Another PyTorch rounds differently.
-        self.fingerprint = hash_values(REVISION, network, self.precision, device, torch.__version__)
+        self.fingerprint = hash_values(network, self.precision, device, torch.__version__)
         self._out_features = ["tokens"]
         self._out_feature_channels = {"tokens": trunk.embed_dim * len(self.blocks)}
         self._out_feature_strides = {"tokens": self.patch_size}

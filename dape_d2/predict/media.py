@@ -20,7 +20,7 @@ from ..data.images import load_pages, read_header
 from ..data.video import DamagedVideo, Video, video_writer
 from ..evaluation.predictions import PREDICTIONS_FILE, Row, write_predictions
 from ..utils.errors import DapeError, explain
-from ..utils.files import atomic_path, hash_file, hash_files, image_marks
+from ..utils.files import atomic_path, hash_file, image_marks
 from ..utils.progress import track
 from ..weights.folder import backbone_hash
 from .duplicates import reported
@@ -48,12 +48,6 @@ def predict_dataset(predictor: Predictor, dataset: Dataset, tiles: bool = True) 
         for index, record in enumerate(track(dataset.records, "Predicting"))
         for row in to_rows(predictor.detect(record["file_name"], tiles))
     ]
-
-
-def training_images_in(dataset: Dataset, predictor: Predictor) -> set[int]:
-    """The indices of the records that the model learned from."""
-    marks = image_marks(hash_files([record["file_name"] for record in dataset.records]))
-    return {index for index, mark in enumerate(marks) if mark in predictor.model.training_images}
 
 
 class Summary(NamedTuple):
@@ -94,6 +88,7 @@ class Annotator:
         names = zip(self.predictor.class_ids, self.predictor.classes)
         return {
             "model": _hash_model(self.predictor),
+            "training_images": len(self.predictor.model.training_images),
             "threshold": self.threshold,
             "tiles": self.tiles,
             "classes": [{"id": id_, "name": name} for id_, name in names],

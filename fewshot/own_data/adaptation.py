@@ -10,12 +10,12 @@ import torch
 from detectron2.config import CfgNode
 from filelock import FileLock
 
-from dape_d2 import __version__
 from dape_d2.config import with_classes
 from dape_d2.data.dataset import Dataset
 from dape_d2.data.formats import read_data
 from dape_d2.engine.trainer import MODEL_FOLDER
 from dape_d2.predict.predictor import Predictor
+from dape_d2.utils.code import Code, Symbol
 from dape_d2.utils.errors import DapeError, explain
 from dape_d2.utils.files import cache_root, hash_file, hash_values, require_new
 from dape_d2.weights import weights_file
@@ -115,7 +115,8 @@ def _training(cfg: CfgNode, start: Path, dataset: Dataset) -> Stage:
         METHOD.adapt(cfg, start, dataset)
 
     origin = hash_file(weights_file(start)), backbone_hash(cfg), torch.get_num_threads()
-    key = hash_values(__version__, cfg, origin, dataset.fingerprint)
+    code = Code(frozenset({Symbol.of(_training), Symbol.of(ClassMaps)})).digest()
+    key = hash_values(code, cfg, origin, dataset.fingerprint)
     return Stage(name=cache_root() / "adapt/run", key=key, produce=train, product=MODEL_FILE)
 
 
@@ -133,9 +134,7 @@ def _plan(
     dataset: Dataset, known: CfgNode | None, overrides: Sequence[str]
 ) -> tuple[CfgNode, Path]:
     """The config to train by, and the model to start from."""
-    # Who sets the size of tiles wants them.
-    tiles = ["TEST.TILES.ALWAYS", "True"] if "TEST.TILE_SIZE" in overrides[::2] else []
-    settings = [*settings_for(dataset), *tiles, *overrides]
+    settings = [*settings_for(dataset), *overrides]
     in_domain = load_config(IN_DOMAIN, settings, METHOD.presets)
     start = Path(known.MODEL.FOLDER if known else in_domain.MODEL.WEIGHTS or GENERAL_HEAD)
     if known:

@@ -4,7 +4,8 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from dape_d2.data.dataset import Dataset
+from dape_d2.data.dataset import Dataset, Record
+from dape_d2.data.images import check_decodes
 from dape_d2.data.loader import NEGATIVE, annotated
 from dape_d2.utils.errors import DapeError
 from dape_d2.utils.files import hash_values
@@ -38,6 +39,7 @@ def choose_examples(dataset: Dataset, data: str | Path, shots: int | None, seed:
 
     order = sorted(range(len(empty)), key=lambda i: hash_values(seed, empty[i]["image_id"]))
     negatives = [empty[i] for i in sorted(order[: max(len(dataset.records), MIN_NEGATIVES_KEPT)])]
+    negatives = [*filter(_is_readable, negatives)]
     if empty:
         logger.info("Empty images to learn as background: %d of %d", len(negatives), len(empty))
     if len(empty) > labelled:
@@ -45,6 +47,15 @@ def choose_examples(dataset: Dataset, data: str | Path, shots: int | None, seed:
             "Most images are listed as empty. Remove any that are merely not labelled yet."
         )
     return replace(dataset, records=[*dataset.records, *(r | {NEGATIVE: True} for r in negatives)])
+
+
+def _is_readable(record: Record) -> bool:
+    try:
+        check_decodes(record["file_name"])
+    except DapeError as error:
+        logger.warning("%s It has no box, and is left out.", error)
+        return False
+    return True
 
 
 def _with_lone_difficult_boxes(dataset: Dataset) -> Dataset:

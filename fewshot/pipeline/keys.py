@@ -1,6 +1,6 @@
 """The settings and the code that each kind of stage depends on.
 
-A stage is given only the settings in its key, so it cannot read one that would leave it stale.
+A stage is not given other methods' settings, so it cannot read one that would leave it stale.
 """
 
 from collections.abc import Callable, Iterable
@@ -24,6 +24,7 @@ from dape_d2.config import dape_defaults
 from dape_d2.config.keys import covers, flatten, restricted
 from dape_d2.data.feature_cache import frozen_backbone
 from dape_d2.evaluation import Metric
+from dape_d2.utils.code import Code, Symbol
 from dape_d2.utils.errors import DapeError
 from dape_d2.utils.files import hash_file, hash_values
 from dape_d2.utils.precision import resolve_precision
@@ -33,7 +34,6 @@ from ..config import method_defaults
 from ..methods import load_method, method_module
 from ..methods.method import Method, adapted_architecture
 from . import steps
-from .code import Code, Symbol
 
 NO_EFFECT = (
     "OUTPUT_DIR",
@@ -58,6 +58,7 @@ REGISTRIES = {
     "MODEL.ROI_HEADS.NAME": ROI_HEADS_REGISTRY,
     "MODEL.ROI_BOX_HEAD.NAME": ROI_BOX_HEAD_REGISTRY,
 }
+OURS = frozenset({"dape_d2", "fewshot"})
 # Settings count by their values, and a check changes no result.
 NOT_RUN = frozenset({"add_config", "check_config"})
 
@@ -104,10 +105,14 @@ def stage_inputs(
     """For the method that `load_method(source)` gives, and the steps that adapt and score."""
     method, module, adapted = load_method(source), method_module(source), adapted_architecture(cfg)
     own, entry = flatten(method_defaults(method)), Symbol(module.__name__, "METHOD")
-    packages = frozenset({"dape_d2", "fewshot", module.__name__.partition(".")[0]})
+    packages = OURS | {module.__name__.partition(".")[0]}
     backbone, models = backbone_hash(cfg), [_architecture(cfg), _architecture(adapted)]
     whole = _read_by(cfg, models, lambda key: key in own)
     testing = (*TESTING, *(key for model in models for key in model.test_keys))
+    # Others' code may read those in training too, as pseudo-labelling would.
+    ours = {part: part.__module__.partition(".")[0] in OURS for part in (type(method), *models)}
+    unread = testing if module.__name__.partition(".")[0] in OURS and all(ours.values()) else ()
+    adapting = [f"{kind.__name__}.adapt" for kind in type(method).__mro__]
 
     def inputs(given: CfgNode, ignored: Iterable[str], roots: list[Symbol], *unused: str) -> Inputs:
         code = Code(frozenset(roots), packages, NOT_RUN | {*unused})
@@ -119,10 +124,14 @@ def stage_inputs(
     plain = trains_plainly(method)
     start = [Symbol.of(steps.train_base), Symbol.of(Method) if plain else entry, *_named_code(cfg)]
     return StageInputs(
-        base=inputs(base_config(cfg) if plain else whole, testing, start, "adapt"),
+        base=(
+            inputs(base_config(cfg), testing if ours[models[0]] else (), start)
+            if plain
+            else inputs(whole, unread, start, *adapting)
+        ),
         adaptation=inputs(
             whole,
-            [key for key in flatten(whole) if covers(testing, key) and not covers(TILING, key)],
+            [key for key in flatten(whole) if covers(unread, key) and not covers(TILING, key)],
             [Symbol.of(adapt), entry, *_named_code(cfg), *_named_code(adapted)],
         ),
         testing=inputs(whole, (), [Symbol.of(score), Symbol.of(metric), *_named_code(adapted)]),

@@ -8,6 +8,7 @@ from dape_d2.data.dataset import Dataset, read_yaml
 from dape_d2.data.formats import read_data
 from dape_d2.data.formats.discovery import Purpose
 from dape_d2.evaluation import METRICS
+from dape_d2.evaluation.scoring import labelled
 from dape_d2.utils.errors import DapeError
 from dape_d2.utils.files import hash_file_once
 
@@ -25,7 +26,7 @@ def load_custom(path: Path) -> Benchmark:
         images = options.get(f"{part}_images", options.get("images"))
         return read_data(root / options[part], images and root / images, purpose=part)
 
-    train, test = read("train"), read("test")
+    train, test = read("train"), labelled(read("test"))
     classes = tuple(name for name, count in train.counts().items() if count)
     if shared := also_in(train, test):
         raise DapeError(f"{path}: {len(shared)} test images, such as {shared[0]}, are trained on.")

@@ -10,6 +10,7 @@ from dape_d2.data.dataset import Dataset
 from dape_d2.data.formats import read_data
 from dape_d2.data.formats.part_names import PART_WORDS, TEST, VAL
 from dape_d2.evaluation import coco_average_precision
+from dape_d2.evaluation.scoring import labelled
 from dape_d2.utils.errors import DapeError
 
 from .benchmark import Benchmark, ClassSplit, Part
@@ -51,7 +52,7 @@ def _load(name: str, home: Path, part: str) -> Benchmark:
             return read_data(file, home / wanted)
         return read_data(home, part=wanted)
 
-    train, test = read("train"), read(part)
+    train, test = read("train"), labelled(read(part))
     if copies := {*also_in(test, train)}:
         logger.warning(
             "%s: %d training images are in %s too, and give no shot.", home, len(copies), part

@@ -6,10 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from builders import BRIEF, changed_stages
+from builders import BRIEF, SMALL_VIT, changed_stages, config
 
 from dape_d2 import DapeError
-from fewshot.pipeline import code
+from dape_d2.data.mapper import Mapper, _code_hash
+from dape_d2.utils import code
+from dape_d2.utils.files import cache_root
 from fewshot.report.formats import to_markdown
 from fewshot.report.layouts import build_table
 from fewshot.report.record import read_outcomes
@@ -118,6 +120,53 @@ def test_an_edit_to_our_code(sweep, edit, method, file, old, new, expected):
 )
 def test_an_edit_to_a_researchers_code(own, edit, tmp_path, file, old, new, expected):
     assert after(own, edit, tmp_path / file, old, new) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "old", "new"),
+    [
+        (
+            "@LOSS_REGISTRY.register()\ndef focal(): return 1\ndef f(): LOSS_REGISTRY.get('focal')",
+            "1",
+            "2",
+        ),
+        ("from torch.optim import SGD as Opt\ndef f(): Opt()", "SGD", "AdamW"),
+        ("class Net:\n    def adapt(self): return 1\ndef f(): Net().adapt()", "1", "2"),
+        ("def g(): return 1\ndef f(): globals()['g']()", "1", "2"),
+        ("class A:\n    def __init_subclass__(c): ...\nclass B(A): x = 1\ndef f(): A", "1", "2"),
+    ],
+)
+def test_code_that_is_reached_by_a_detour_counts(
+    tmp_path, monkeypatch, edit, request, text, old, new
+):
+    name = f"detour{request.node.callspec.indices['text']}"
+    (file := tmp_path / f"{name}.py").write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    reached = code.Code(frozenset({code.Symbol(name, "f")}), without=frozenset({"Own.adapt"}))
+    before = reached.digest()
+    edit(file, old, new)
+    assert reached.digest() != before
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new"),
+    [("modeling/frozen_vit.py", "/ 255", "/ 256"), ("data/images.py", '"white"', '"black"')],
+)
+def test_cached_features_do_not_outlive_the_code_that_made_them(
+    shapes, edit, request, file, old, new
+):
+    request.addfinalizer(_code_hash.cache_clear)
+    for count in (1, 2):
+        _code_hash.cache_clear()
+        Mapper.from_config(config(*SMALL_VIT, name="lite.yaml"), False)(shapes.records[0])
+        assert len(list(cache_root().glob("features/*"))) == count
+        edit(ROOT / "dape_d2" / file, old, new)
+
+
+def test_a_researchers_training_may_read_the_settings_of_testing(own):
+    assert (
+        changed_stages(own, replace(own, overrides=[*BRIEF, "TEST.SCORE_THRESH", "0.9"])) == "bat"
+    )
 
 
 def test_a_methods_own_base_training_follows_its_settings(own):

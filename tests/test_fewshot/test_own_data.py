@@ -145,16 +145,24 @@ def test_empty_images_are_learned_as_background(shapes, data, options, tmp_path)
     assert [{*marks} <= model.model.training_images for model in models] == [False, True]
 
 
-def test_every_class_with_a_box_is_learned_from_at_most_k(caplog):
+def test_every_class_with_a_box_is_learned_from_at_most_k(shapes, caplog):
     box = [0, 0, 9, 9]
     boxes = [*[make_annotation(box, 0)] * 3, make_annotation(box, 1, difficult=1)]
     records = [
         {"image_id": index, "height": 9, "width": 9, "annotations": [], **more}
-        for index, more in enumerate([{"annotations": boxes}, {}, {"unlabelled": True}])
+        for index, more in enumerate(
+            [
+                {"annotations": boxes},
+                shapes.records[0] | {"image_id": 1, "annotations": []},
+                {"unlabelled": True},
+                {"file_name": "gone.jpg"},
+            ]
+        )
     ]
     chosen = choose_examples(Dataset(("a", "hard", "none"), records), "data", shots=2, seed=0)
     assert chosen.counts() == {"a": 2, "hard": 1}
     assert [(r["image_id"], "negative" in r) for r in chosen.records] == [(0, False), (1, True)]
+    assert "gone.jpg" in caplog.text
     assert "for want of a usable box: none" in caplog.text
 
 

@@ -134,7 +134,8 @@ def test_earlier_scores_are_kept_and_a_folder_may_be_called_2024():
             dape(f"""{again} OUTPUT_DIR 2024 DATASETS.TEST "['b/x.json']" """).stdout
         )
     kept = {file.name: json.loads(file.read_text()) for file in Path("2024").glob("scores*")}
-    assert first != second
+    assert first["a/x.json"]["training_images"] == 2
+    assert "training_images" not in second["b/x.json"]
     assert kept == {"scores.1.json": first, "scores.json": second}
 
 

@@ -423,3 +423,26 @@ def test_each_kind_of_error_is_counted_and_priced_at_its_size(blobs):
     assert (
         "| missed " in dape("eval", "data.json", "--predictions", "results.json", "--errors").stdout
     )
+
+
+@pytest.mark.parametrize(("layout", "images", "expected"), [("studio", 1, 100), ("yolo", 2, 50)])
+def test_an_image_without_labels_counts_only_where_that_means_background(
+    blobs, layout, images, expected
+):
+    save(blobs / "data/a.png", ("red", 200, RED[2]))
+    save(blobs / "data/b.png", RED)
+    value = {"x": 6.25, "y": 20, "width": 25, "height": 40, "rectanglelabels": ["red"]}
+    box = {"type": "rectanglelabels", "value": value, "original_width": 160, "original_height": 100}
+    tasks = [
+        {"id": 1, "data": {"image": "a.png"}, "annotations": [{"result": [box]}]},
+        {"id": 2, "data": {"image": "b.png"}, "annotations": []},
+    ]
+    yolo = {"a.txt": "0 0.1875 0.4 0.25 0.4", "classes.txt": "red"}
+    for name, text in ({"tasks.json": json.dumps(tasks)} if layout == "studio" else yolo).items():
+        (blobs / "data" / name).write_text(text)
+    result = scores("data", "--model", "m")
+    assert (result["images"], round(result["AP50"]), result["training_images"]) == (
+        images,
+        expected,
+        None,
+    )

@@ -65,6 +65,8 @@ def assign(scope: Scope, labelled: list[Entry]) -> Assignment:
 
     # In YOLO, an image among labelled ones belongs to the data even without a label file.
     homes = {_home(entry) for entry in labelled if entry.kind is Kind.YOLO and entry.found}
+    for entry in bare if homes else ():
+        entry.record["background"] = True  # as YOLO's tools score it
     divided = any(map(part_at, homes))
     result.entries = labelled + [
         entry

@@ -1,4 +1,4 @@
-"""A hash of the code that a stage can run, so that an edit to it reruns that stage and no other.
+"""A hash of the code that some work can run, so that an edit to it makes only that work stale.
 
 It follows names from definition to definition through the source, and imports none of it.
 Comments, docstrings and layout do not count. Neither do installed libraries.
@@ -16,12 +16,14 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dape_d2.utils.files import hash_values
+from .files import hash_values
 
 # In place of a name: all that a module defines, or only what importing it does.
 EVERYTHING, EFFECTS = "*", ""
-# Any other decorator may hook its function into other code.
-INERT = re.compile(r"dataclass|cache|no_grad|contextmanager|REGISTRY\.register")
+# Any other decorator may hook its function into other code. A config names what these register.
+INERT = re.compile(r"dataclass|cache|no_grad|contextmanager|(META_ARCH|BACKBONE)_REGISTRY\.")
+# With these, a module can reach what it does not name.
+DYNAMIC = {"globals", "eval", "exec", "__init_subclass__", "__subclasses__"}
 NEVER_RUN = "__name__ == '__main__'"
 
 
@@ -41,13 +43,13 @@ class Symbol(NamedTuple):
 class Code:
     """
     Attributes:
-        roots: where the stage starts.
+        roots: where the work starts.
         packages: those that count even where they are installed as libraries.
-        without: the names of methods that the stage never calls.
+        without: methods that it never calls, as "name" in any class or as "Class.name".
     """
 
     roots: frozenset[Symbol]
-    packages: frozenset[str]
+    packages: frozenset[str] = frozenset({"dape_d2", "fewshot"})
     without: frozenset[str] = frozenset()
 
     def digest(self) -> str:
@@ -75,8 +77,6 @@ class Code:
 
 
 class _Statement(NamedTuple):
-    """An import has no text: only what it leads to counts."""
-
     line: int
     text: str
     uses: list[Symbol]
@@ -123,7 +123,7 @@ def _statements(loaded: _Loaded, without: frozenset[str]) -> dict[str, list[_Sta
             for name, targets in _imports(node, spec):
                 # Outside a package's `__init__`, an unused import is there for its effects.
                 idle = name not in used and spec.submodule_search_locations is None
-                statement = _Statement(0, "", targets)
+                statement = _Statement(0, f"{name} = {targets}", targets)
                 found[EFFECTS if idle or name == EVERYTHING else name].append(statement)
             continue
         uses = []
@@ -134,6 +134,8 @@ def _statements(loaded: _Loaded, without: frozenset[str]) -> dict[str, list[_Sta
                 uses += [target for _, targets in _imports(part, spec) for target in targets]
         for name in _defined_by(node):
             found[name].append(_Statement(node.lineno, ast.unparse(node), uses))
+    if used & DYNAMIC:
+        found[EFFECTS].append(_Statement(0, "", [Symbol(spec.name, EVERYTHING)]))
     return dict(found)
 
 
@@ -144,8 +146,11 @@ def _strip(tree: ast.Module, without: frozenset[str]) -> set[str]:
         if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
             node.body = node.body[ast.get_docstring(node, clean=False) is not None :]
         if isinstance(node, ast.ClassDef):
-            node.body = [part for part in node.body if getattr(part, "name", "") not in without]
-    return {node.id for node in nodes if isinstance(node, ast.Name)}
+            gone = {name.removeprefix(f"{node.name}.") for name in without}
+            node.body = [part for part in node.body if getattr(part, "name", "") not in gone]
+    names = (getattr(node, field, "") for node in nodes for field in ("attr", "name"))
+    special = {name for name in names if str(name).startswith("__")}
+    return special | {node.id for node in nodes if isinstance(node, ast.Name)}
 
 
 def _top_level(tree: ast.Module) -> Iterator[ast.stmt]:
