@@ -102,9 +102,10 @@ def add_dape_config(cfg: CfgNode) -> None:
 
     tiles = cfg.TEST.TILES = CfgNode()
     # Off, or without a TILE_SIZE, tiles count only where they show objects more clearly than the
-    # whole image does, by this much in score.
+    # whole image does, by this much in score, or as clearly and this many times as many.
     tiles.ALWAYS = True
     tiles.MIN_GAIN = 0.1
+    tiles.MIN_INCREASE = 2.0
     # An image is tiled if its long side exceeds this many tiles.
     tiles.MIN_ACROSS = 2.5
     # Tiles grow until there are no more than this.

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
@@ -32,6 +32,7 @@ class Tiling:
     fragment_inside: float
     always: bool
     min_gain: float
+    min_increase: float
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> "Tiling":
@@ -56,23 +57,29 @@ class Tiling:
         windows, detect = self.windows(height, width), functools.cache(detect)
         whole, *tiles = windows
         if tiles and not self.always:
-            best = self._clarity(detect(whole), whole, whole)
-
-            def gains(chosen: Sequence[Window]) -> bool:
-                clearest = max(self._clarity(detect(tile), tile, whole) for tile in chosen)
-                return clearest > best + self.min_gain
-
+            found = detect(whole)
             # If the whole shows something, a closer look at just that tells.
-            if not gains(_around(detect(whole), tiles) if best >= threshold else tiles):
-                return detect(whole)
+            probes = _around(found, tiles) if (found.scores >= threshold).any() else tiles
+            if not self._show_more({tile: detect(tile) for tile in probes}, found, threshold):
+                return found
         return self.merge([*map(detect, windows)], windows)
 
-    def _clarity(self, found: Instances, window: Window, whole: Window) -> float:
-        """The best score of an object that the window does not cut."""
-        view = _clear_views(np.array([whole, window], float), self.edge)[1:]
-        return float(
-            found.scores.numpy()[_within(found.pred_boxes.tensor.numpy(), view)].max(initial=0)
-        )
+    def _show_more(
+        self, by_tile: Mapping[Window, Instances], found: Instances, threshold: float
+    ) -> bool:
+        """Whether tiles show objects more clearly than the whole image, or far more as clearly."""
+        height, width = found.image_size
+        views = _clear_views(np.array([(0, 0, width, height), *by_tile], float), self.edge)[1:]
+        uncut = [
+            own.scores.numpy()[_within(own.pred_boxes.tensor.numpy(), view[None])]
+            for own, view in zip(by_tile.values(), views)
+        ]
+        scores = np.concatenate(uncut)
+        gain = scores.max(initial=0) - found.scores.numpy().max(initial=0)
+        centres = found.pred_boxes.get_centers()[found.scores >= threshold].numpy()
+        there = sum(_within(np.tile(centres, 2), view[None]).sum() for view in views)
+        more = (scores >= threshold).sum() > self.min_increase * (there + 1)
+        return bool(gain > self.min_gain or (more and gain > -self.min_gain))
 
     def windows(self, height: int, width: int) -> list[Window]:
         """The whole image, and then its tiles if it is large enough to need any."""

@@ -171,3 +171,7 @@ def test_a_large_image_is_taken_at_the_scale_at_which_its_objects_are_clear():
     assert len(seen) <= 3
     wider = [("blue", 200, (x, 100, x + 10, 110)) for x in (50, 480, 900)]
     assert predictor.predict(paint(wider, 800, 1000)).pred_names == ["blue"] * 3
+    # The whole image shows one object well, among many that only tiles can.
+    crowd = [("blue", 230, (x, y, x + 10, y + 10)) for x in range(400, 600, 30) for y in (350, 430)]
+    image = paint([("red", 230, (480, 375, 520, 415)), *crowd], 800, 1000)
+    assert len(predictor.predict(image)) == 1 + len(crowd)
