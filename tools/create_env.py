@@ -30,6 +30,17 @@ def create(environment_file: Path, prefix: Path) -> None:
     pip += [prefix / "bin" / "python", *" ".join(requirements).split()]
     subprocess.check_call(pip, cwd=environment_file.parent)
     subprocess.check_call([prefix / "bin" / "dape", "install-detectron2"])
+    # An editable install gets no bytecode, and the user's settings may keep Python from writing it.
+    compiler = [
+        str(prefix / "bin" / "python"),
+        "-m",
+        "compileall",
+        "-qq",
+        "dape_d2",
+        "fewshot",
+        "tools",
+    ]
+    subprocess.call(compiler, cwd=environment_file.parent)
 
 
 def main(environment_file: Path, prefix: Path, stamp: str) -> None:
