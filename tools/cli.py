@@ -1,5 +1,8 @@
 """The `dape` command. Libraries are imported inside the commands, so that --help is instant."""
 
+import sys
+from contextlib import nullcontext
+
 import typer
 
 from . import (
@@ -10,6 +13,7 @@ from . import (
     protocol_commands,
     train_net,
 )
+from .console import quick_exit
 from .install_detectron2 import install_detectron2
 
 app = typer.Typer(
@@ -50,4 +54,6 @@ def train(context: typer.Context) -> None:
 
 
 def main() -> None:
-    app()
+    own_code = any(word.startswith("--method") for word in sys.argv)
+    with nullcontext() if own_code else quick_exit():
+        app()

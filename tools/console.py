@@ -2,12 +2,14 @@
 
 import atexit
 import contextlib
+import ctypes
 import gc
 import importlib
 import importlib.util
 import io
 import logging
 import os
+import platform
 import sys
 import warnings
 from collections.abc import Iterator
@@ -15,6 +17,8 @@ from collections.abc import Iterator
 PACKAGES = ("dape_d2", "fewshot")
 # Libraries that print past `logging` and `warnings`. We name a broken image or download ourselves.
 QUIET = {"OPENCV_LOG_LEVEL": "SILENT", "HF_HUB_VERBOSITY": "error"}
+# glibc's M_TRIM_THRESHOLD and M_MMAP_THRESHOLD, in bytes.
+MALLOC_OPTIONS = {-1: 256 << 20, -3: 32 << 20}
 NO_DETECTRON2 = "Error: Detectron2 is missing, and it is not on PyPI. Run: dape install-detectron2"
 
 
@@ -66,8 +70,39 @@ def command(models: bool = True) -> Iterator[None]:
         gc.enable()
 
 
+@contextlib.contextmanager
+def quick_exit() -> Iterator[None]:
+    """After a success, end the process without the two seconds that freeing PyTorch takes.
+
+    Threads are joined and the libraries' exit handlers run first. Files that are still open are
+    not flushed, so this is not for a process that runs a user's code.
+    """
+    atexit.register(_end_process)
+    try:
+        yield
+    except BaseException as error:
+        if not isinstance(error, SystemExit) or error.code:
+            atexit.unregister(_end_process)
+        raise
+
+
+def _end_process() -> None:
+    logging.shutdown()
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        stream.flush()
+    os._exit(0)
+
+
 def _import_models() -> None:
     if "fewshot.config" not in sys.modules:
+        _reuse_freed_memory()
         importlib.import_module("fewshot.config").fewshot_defaults()
         gc.freeze()
         atexit.register(gc.unfreeze)  # or Triton reports what is left as a leak
+
+
+def _reuse_freed_memory() -> None:
+    """Left alone, glibc returns each layer's activations to the system, and pages them in anew."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, value)

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -54,6 +53,8 @@ class HungarianMatcher:
     def __call__(
         self, predictions: Predictions, targets: Targets, extra_cost: Tensor | None = None
     ) -> Tensor:
+        from scipy.optimize import linear_sum_assignment  # slow to load, and only for training
+
         cost = self.cost(predictions, targets) + (0 if extra_cost is None else extra_cost)
         # A diverged model must get as far as the loss, where the trainer reports it.
         costs = cost.nan_to_num(0, 0, 0).cpu().numpy()

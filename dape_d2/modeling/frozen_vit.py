@@ -9,7 +9,7 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import BACKBONE_REGISTRY, Backbone
-from timm.models import VisionTransformer
+from timm.models import VisionTransformer, is_model_in_modules
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -58,12 +58,13 @@ def _load_trunk(
     name: str, pretrained: bool, file: str, kwargs: str, precision: str, device: str
 ) -> tuple[Any, str]:
     """The network, shared by all models in the process, and a hash of its weights."""
+    options = {"num_classes": 0, "dynamic_img_size": True} | json.loads(kwargs)
+    if (pretrained or file) and is_model_in_modules(name, ["vision_transformer"]):
+        options["weight_init"] = "skip"
     # Random weights are stored nowhere, so they must come out the same every time.
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        trunk = create_timm_model(
-            name, pretrained, file, num_classes=0, dynamic_img_size=True, **json.loads(kwargs)
-        )
+        trunk = create_timm_model(name, pretrained, file, **options)
     if not isinstance(trunk, VisionTransformer):
         raise DapeError(f"{name} is not a plain vision transformer; use TimmBackbone for it.")
     digest = hashlib.sha256()

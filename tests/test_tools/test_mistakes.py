@@ -194,3 +194,18 @@ def test_without_detectron2_a_command_says_how_to_get_it():
     assert result.returncode == 1
     assert result.stderr.startswith("Error: Detectron2 is missing")
     assert "dape install-detectron2" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"), [("pass", 0), ("sys.exit()", 0), ("sys.exit(3)", 3), ("1 / 0", 1)]
+)
+def test_a_quick_exit_keeps_the_status_the_output_and_the_exit_handlers(ending, status):
+    code = "import atexit\nwith dape_tools.console.quick_exit():\n"
+    result = in_new_process(f"{code} atexit.register(print, 'b'); print('a', end=''); {ending}")
+    assert (result.returncode, result.stdout) == (status, "ab\n")
+
+
+def test_a_file_that_a_users_method_leaves_open_is_written():
+    code = "dape_tools.cli.app = lambda: globals().update(f=open('log', 'w')) or f.write('a'); "
+    in_new_process(f"{code}dape_tools.cli.main()", "fsod", "--method=mine.py")
+    assert Path("log").read_text() == "a"
