@@ -28,6 +28,7 @@ from ..pipeline.keys import StageInputs, settings_hash
 from ..pipeline.leaks import refuse_leaked_images, shared_classes
 from ..pipeline.sweep import Run, Sweep, model_folder
 from ..protocol.benchmark import Benchmark
+from ..protocol.domains import SHOT_FILES
 from ..protocol.exact_sampler import ExactSampler
 from ..protocol.shots import Request, Sampler
 from ..report.record import Conditions
@@ -41,7 +42,7 @@ class DomainShots(Sampler):
 
     def __init__(self, benchmark: Benchmark, file: Path | None) -> None:
         super().__init__(benchmark)
-        self.file, self.name = file, "K_shot.json" if file else ExactSampler.name
+        self.file, self.name = file, SHOT_FILES if file else ExactSampler.name
 
     def choose(self, request: Request) -> Dataset:
         if not self.file:

@@ -18,6 +18,8 @@ from .custom import also_in
 
 # What a table calls the mean over the data sets.
 MEAN = "mean"
+# What a record calls the sampler of shots that came from such files.
+SHOT_FILES = "K_shot.json"
 SHOT_FILE = re.compile(r"([1-9]\d*)_shot\.json")
 
 logger = logging.getLogger(__name__)

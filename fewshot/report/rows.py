@@ -89,7 +89,7 @@ def over_datasets(rows: Iterable[Row]) -> list[list[Row]]:
     """Rows that differ only in their data set. One that was run twice starts a further group."""
     groups, seen = defaultdict(list), Counter[Any]()
     for row in rows:
-        system = tuple(row[name] for name in SYSTEM)
+        system = tuple(map(row.get, SYSTEM))
         groups[system, seen[system, row["dataset"]]].append(row)
         seen[system, row["dataset"]] += 1
     return list(groups.values())

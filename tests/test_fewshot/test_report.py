@@ -142,6 +142,41 @@ def test_published_figures_are_marked_with_protocol_and_backbone():
     assert re.search(r"\[2\] Published in the CoCo-RCNN paper.*2012, mean of several runs", text)
 
 
+SIX = ["ArTaxOr", "clipart1k", "DIOR", "FISH", "NEU-DET", "UODD"]
+
+
+def on_sets(names, **changes):
+    cell = {"benchmark": "sets", "metric": "coco", "part": "test", "sampler": "K_shot.json"}
+    rows = aggregate([runs(1, dataset=name, **cell | changes)[0] for name in names])
+    return rows + published_rows(rows)
+
+
+@pytest.mark.parametrize("shots", [1, 5, 10])
+def test_cd_fsods_figures_stand_in_its_columns_and_add_up_to_their_means(shots):
+    measured, *lines = cells(on_sets(SIX, shots=shots), "datasets")
+    assert (measured["runs"], len(lines)) == ("1", 5)
+    for line in lines:
+        assert (line["benchmark"], line["runs"]) == ("CD-FSOD", "published [1]")
+        assert np.mean([float(line[n]) for n in SIX]) == pytest.approx(
+            float(line["mean"]), abs=0.06
+        )
+    assert (lines[1]["method"], lines[1]["FISH"]) == ("CD-ViTO", "20.3" if shots == 1 else "22.3")
+    assert len(cells(on_sets(SIX, shots=shots), "metrics")) == 6 * 7
+
+
+@pytest.mark.parametrize("names", [SIX[:5], [*SIX, "apples"]])
+def test_cd_fsods_mean_never_stands_under_the_mean_of_other_sets(names):
+    assert {row["dataset"] for row in on_sets(names) if row.get("published")} == {*names} & {*SIX}
+
+
+@pytest.mark.parametrize(
+    ("names", "changes"),
+    [(SIX, {"part": "val"}), (SIX, {"sampler": "exact"}), (["apples"], {"benchmark": "voc"})],
+)
+def test_no_figure_is_published_for_other_images_or_shots(names, changes):
+    assert not [row for row in on_sets(names, **changes) if row.get("published")]
+
+
 @given(st.text("ab_*`|\\<>&;[]()~$#!:", min_size=1))
 def test_text_in_markdown_stays_text(text):
     tokens = (
