@@ -137,6 +137,7 @@ def inference_batches(cfg: CfgNode, records: Sequence[Record]) -> Iterator[list[
     records = sorted(records, key=lambda record: record["width"] / record["height"])
     records = records[comm.get_rank() :: comm.get_world_size()]
     mapper = Mapper.from_config(cfg, is_train=False)
+    mapper.fill_cache(records)
     draws = [[(index, (0,))] for index in range(len(records))]
     loaded = zip(track(draws, "Inference"), _load(cfg, records, mapper, batch_sampler=draws))
     inputs = (single for _, (single,) in loaded)

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import math
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -156,7 +157,7 @@ class Mapper:
         return result
 
     def fill_cache(self, records: Sequence[Record]) -> None:
-        """Compute missing features up front, so that training's estimate of time left holds."""
+        """Compute missing features up front, so that later estimates of the time left hold."""
         if self.cache is None:
             return
         missing = [
@@ -166,7 +167,10 @@ class Mapper:
             for view in (start.resize(size, self.max_size) for size in self.min_sizes)
             if (key := view.key(record)) not in self.cache.for_record(record)
         ]
-        self.cache.expect(sum(math.prod(view.size) for *_, view in missing))
+        if self.is_train:
+            self.cache.expect(sum(math.prod(view.size) for *_, view in missing))
+        # In one order, a sweep's parallel jobs would all compute the same entry at the same time.
+        random.Random().shuffle(missing)
         for key, record, view in track(missing, "Backbone features"):
             if not (own := self.cache.for_record(record)).full:
                 own.get(key, partial(view.pixels, record))

@@ -16,6 +16,7 @@ from torch.testing import assert_close
 
 from dape_d2 import DapeError
 from dape_d2.data.dataset import make_annotation
+from dape_d2.data.feature_cache import FeatureCache
 from dape_d2.data.loader import TrainBatches, inference_batches, train_batches
 from dape_d2.data.mapper import Mapper
 from dape_d2.modeling import FrozenViT
@@ -104,6 +105,17 @@ def test_trunk_sees_each_view_once(shapes, trunk_calls):
     for record, seed in itertools.product(shapes.records[:3], range(20)):
         mapper(record, seed)
     assert len(trunk_calls) == 3 * 4
+
+
+def test_jobs_that_test_side_by_side_begin_on_different_images(shapes, monkeypatch):
+    keys, records = [], shapes.records[:16]
+    monkeypatch.setattr(FeatureCache, "get", lambda _, key, __: keys.append(key) or torch.ones(1))
+    orders = []
+    for _ in range(2):
+        list(inference_batches(lite(), records))
+        orders.append(keys[: len(records)])
+        keys.clear()
+    assert orders[0] != orders[1] and sorted(orders[0]) == sorted(orders[1])
 
 
 def test_cache_respects_its_limit(shapes):
