@@ -15,6 +15,14 @@ settings.register_profile("quick", max_examples=30, deadline=None, derandomize=T
 settings.load_profile("quick")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """xdist cannot send a log that holds a file name which is not UTF-8."""
+    report = yield
+    report.sections = [(k, v.encode(errors="replace").decode()) for k, v in report.sections]
+    return report
+
+
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     """No test sees the user's cache or data, or another test's random state."""

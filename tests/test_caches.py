@@ -37,6 +37,7 @@ def test_damaged_demo_images_are_drawn_again(name, monkeypatch):
     assert file.read_bytes() == content
 
 
+@pytest.mark.slow
 def test_a_truncated_kernel_is_compiled_again(tmp_path):
     environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
 

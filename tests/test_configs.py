@@ -15,7 +15,7 @@ TINY = [f"fewshot/{method}_tiny.yaml" for method, preset in method_files() if pr
 
 
 def shrunk(name):
-    """Random, shallow backbones and fewer proposals; every other setting as shipped."""
+    """Random backbones, and fewer layers and proposals; every other setting as shipped."""
     cfg = load_config(name, ["MODEL.TIMM.PRETRAINED", "False"])
     network = cfg.MODEL.TIMM
     if "swin" in network.NAME:
@@ -24,6 +24,9 @@ def shrunk(name):
         network.KWARGS.update(depth=1)
     elif cfg.MODEL.TIMM.FREEZE_NORM:
         network.KWARGS.update(layers=[1, 1, 1, 1])
+    dape = cfg.MODEL.DAPE
+    dape.ENCODER_LAYERS, dape.DECODER_LAYERS = min(dape.ENCODER_LAYERS, 1), 2
+    cfg.SPARSE_RCNN.NUM_HEADS = 2
     cfg.SPARSE_RCNN.NUM_PROPOSALS = min(cfg.SPARSE_RCNN.NUM_PROPOSALS, 20)
     cfg.MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE = cfg.MODEL.RPN.POST_NMS_TOPK_TEST = 32
     cfg.MODEL.MASK_DAPE.NUM_POINTS = min(cfg.MODEL.MASK_DAPE.NUM_POINTS, 500)

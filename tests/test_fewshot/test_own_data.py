@@ -227,6 +227,7 @@ def test_only_a_few_boxes_of_in_domain_things_spare_the_shared_weights(shapes, o
     assert recipe_for(cfg, tmp_path / "odd", few) == CROSS_DOMAIN
 
 
+@pytest.mark.slow
 def test_onnx_runtime_matches_pytorch_at_any_size(shapes, data, options, tmp_path):
     onnx, runtime = map(pytest.importorskip, ("onnx", "onnxruntime"))
     model = fewshot.adapt(data, shots=2, overrides=[*options, "CLASS_MAPS.CROWDED_SHARE", "1"])

@@ -57,14 +57,25 @@ def test_bad_seeds(text):
         parse_seeds(text)
 
 
-def test_demo_learns_offline_and_a_rerun_trains_nothing(tmp_path):
-    command = [TOOLS / "run_fsod.sh", "demo", "--seeds", "0", "--json", "--out", tmp_path / "out"]
+def demo_command(folder, *overrides):
+    return [TOOLS / "run_fsod.sh", "demo", *overrides, "--seeds", "0", "--json", "--out", folder]
+
+
+@pytest.mark.slow
+def test_demo_learns(tmp_path):
+    result = run(*demo_command(tmp_path / "out"))
+    assert result.returncode == 0, result.stderr
+    (row,) = json.loads(result.stdout)
+    assert row["bAP50"]["mean"] >= 70
+    assert row["nAP50"]["mean"] >= 50
+
+
+def test_demo_runs_offline_and_a_rerun_trains_nothing(tmp_path):
+    command = demo_command(tmp_path / "out", *BRIEF)
     first, second = run(*command), run(*command)
     assert first.returncode == 0, first.stderr
     (row,) = json.loads(first.stdout)
     assert (row["method"], row["split"], row["shots"], row["runs"]) == ("finetune", 1, 10, 1)
-    assert row["bAP50"]["mean"] >= 70
-    assert row["nAP50"]["mean"] >= 50
     assert f"{row['nAP50']['mean']:.1f}" in next(tmp_path.glob("out/table_*.md")).read_text()
     assert len(list(tmp_path.glob("out/**/pictures/*.jpg"))) == 8
     assert "eta:" in first.stderr

@@ -34,6 +34,7 @@ def test_both_attention_jobs_compute_the_same_gradients():
 
 
 @pytest.mark.parametrize("system", [dape, peer])
+@pytest.mark.slow
 def test_training_job_is_a_whole_step(system):
     steps = []
     with register_optimizer_step_post_hook(lambda optimizer, *_: steps.append(optimizer)):
@@ -42,6 +43,7 @@ def test_training_job_is_a_whole_step(system):
     assert 40e6 < sum(parameter.numel() for parameter in optimizer.state) < 50e6
 
 
+@pytest.mark.slow
 def test_command_reports_both_systems():
     arguments = ["bench", "--size", "64x64", "--tasks", "attention", "--repeats", "1", "--json"]
     rows = json.loads(CliRunner().invoke(app, arguments, catch_exceptions=False).stdout)

@@ -29,6 +29,7 @@ def outcomes(shapes, tmp_path_factory):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_two_processes_give_the_weights_and_detections_of_one(outcomes, case):
     (changes, found), (joint_changes, joint_found) = (outcome[case] for outcome in outcomes)
     tolerance = 1e-6 if case == "tfa" else 1e-10

@@ -110,6 +110,7 @@ for x in (out, *torch.autograd.grad(out.sin().sum(), inputs)):
 """
 
 
+@pytest.mark.slow
 def test_first_run_equals_later_ones_that_load_the_compiled_kernel(tmp_path):
     environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
     fresh, cached = (
