@@ -220,6 +220,7 @@ def test_mistakes_fail_before_any_work(sweep, change, cause):
 METHODS = [name for name, preset in method_files() if preset == "tiny"]
 
 
+@pytest.mark.slow
 def test_every_method_repeats_exactly_and_shares_a_base_model_where_it_can(sweep, tmp_path):
     sweep = replace(sweep, methods=METHODS, seeds=[0], overrides=[*BRIEF, "ADAPT.MAX_ITER", "2"])
     again = replace(sweep, out=tmp_path / "b")

@@ -120,6 +120,7 @@ def test_train_net_on_detectron2s_voc_names(small_voc, tmp_path):
     assert "AP50-tvmonitor" in json.loads(result.stdout)["voc_2007_test"]["bbox"]
 
 
+@pytest.mark.slow
 def test_train_net_on_tfas_names_with_two_processes(small_voc, tmp_path, request):
     options = [TOOLS / "train_net.py", "--config-file", "tiny.yaml"]
     settings = ["SOLVER.MAX_ITER", 2, "OUTPUT_DIR", tmp_path / "out", "TEST.IMS_PER_BATCH", 1]
