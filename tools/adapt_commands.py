@@ -1,13 +1,18 @@
-"""`dape adapt` and `dape export`."""
+"""`dape adapt`, `dape pretrain` and `dape export`."""
 
 import logging
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
 from .console import command
 from .data_commands import Data, Images
+
+Effort = Annotated[
+    Literal["none", "normal", "high"] | None,
+    Option(help="none takes no training step; high takes minutes. By default normal."),
+]
 
 logger = logging.getLogger("fewshot")
 
@@ -25,6 +30,7 @@ def adapt(
     base: Annotated[
         Path | None, Option(help="A model to go on from. It keeps its classes.")
     ] = None,
+    effort: Effort = None,
     images: Images = None,
     part: Annotated[str | None, Option(help="By default train, or else trainval.")] = None,
 ) -> None:
@@ -36,6 +42,7 @@ def adapt(
             data,
             shots,
             seed=seed,
+            effort=effort,
             images=images,
             part=part,
             base=base,
@@ -43,6 +50,24 @@ def adapt(
             out=out,
         )
         logger.info("Saved %s. Try it with: dape predict %s IMAGE... --out DIR", out, out)
+
+
+def pretrain(
+    data: Annotated[
+        list[Path],
+        Option(help="Labelled data. Repeatable; the first gives the classes."),
+    ],
+    out: Annotated[Path, Option(help="The run's folder. A run there is resumed.")],
+    overrides: Annotated[
+        list[str] | None, Argument(metavar="[KEY VALUE]...", help="Config overrides.")
+    ] = None,
+) -> None:
+    """Train a general model, for `adapt` to start from."""
+    with command():
+        from fewshot.general.training import pretrain
+
+        model = pretrain(data, out, overrides or [])
+        logger.info("Saved %s. Give it to dape adapt as MODEL.WEIGHTS.", model)
 
 
 def export(

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Option
 
+from .adapt_commands import Effort
 from .arguments import (
     AsJson,
     BenchmarkName,
@@ -64,6 +65,7 @@ def fsod(
     part: Annotated[
         str | None, Option(help="Of a folder's data sets: test (the default) or val.")
     ] = None,
+    effort: Effort = None,
     sampler: SamplerName = None,
     shots_from: ShotsFrom = None,
     retrain: Annotated[
@@ -108,8 +110,9 @@ def fsod(
 
             loaded, *others = load_domains(Path(benchmark), part or "test")
             build = partial(DomainSweep, others=others)
-        elif part:
-            raise BadParameter("--part goes with a folder of data sets.")
+            overrides = [*overrides, "ADAPT.EFFORT", effort] if effort else overrides
+        elif part or effort:
+            raise BadParameter(f"--{'part' if part else 'effort'} goes with a folder of data sets.")
         else:
             loaded = load_benchmark(benchmark)
         out = out or Path("output", loaded.name)

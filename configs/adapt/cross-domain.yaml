@@ -1,16 +1,14 @@
 # `dape adapt` on other kinds of image, or on many boxes: the whole head is trained.
 _BASE_: in-domain.yaml
-CLASS_MAPS:
-  # The clusters are those of everyday photos.
-  CLUSTER_WEIGHT: 0.0
 ADAPT:
+  OWN_SPACE: true
   # Such images all look somewhat like each of their classes.
   DOUBT_LEVEL: 0.3
-  MOSAIC_MEGAPIXELS: 30.0
+  MOSAIC_MEGAPIXELS: 10.0
   MOSAIC_TURNS: 0.7
   ITER_PER_BOX: 0
   EPOCHS: 4
-  MIN_ITER: 450
+  MIN_ITER: 200
   MAX_ITER: 0
   IMS_PER_BATCH: 2
   WAYS: 3

@@ -1,6 +1,6 @@
 # `dape adapt` on a few boxes of things that the base model's images show: only filters are trained.
 # fewshot/own_data/settings.py adds the images' size, and the numbers of queries and detections.
-_BASE_: ../fewshot/class-maps_lite.yaml
+_BASE_: general.yaml
 META:
   TEST_WAYS: 10
 SOLVER:

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.data import transforms as T
+from detectron2.modeling import META_ARCH_REGISTRY
 from detectron2.structures import BitMasks, Boxes, Instances
 from PIL import Image
 from torch import Tensor
@@ -113,6 +114,7 @@ class Mapper:
     crop_sides: Sequence[float] = ()
     sizes_before_crop: Sequence[int] = ()
     masks: bool = False
+    pixels: bool = False
     cache: FeatureCache | None = None
 
     @classmethod
@@ -130,6 +132,7 @@ class Mapper:
             crop_sides=options.CROP.SIZE if crop else (),
             sizes_before_crop=options.CROP.MIN_SIZES,
             masks=cfg.MODEL.MASK_ON,
+            pixels=META_ARCH_REGISTRY.get(cfg.MODEL.META_ARCHITECTURE).reads_pixels(cfg),
             cache=None if crop else build_feature_cache(cfg),
         )
 
@@ -142,11 +145,11 @@ class Mapper:
         Returns:
             The record without "annotations", plus "image" ((3, H, W) uint8) or cached
             "features" ((h, w, C)), and in training "instances" in the view's pixels.
-            With `masks`, there is always an "image".
+            With `masks` or `pixels`, there is always an "image".
         """
         view = self._draw_view(record, np.random.default_rng(seed))
         result = {key: value for key, value in record.items() if key != "annotations"}
-        if self.cache is None or self.masks:
+        if self.cache is None or self.masks or self.pixels:
             result["image"] = view.pixels(record)
         if self.cache is not None:
             result["features"] = self.cache.for_record(record).get(

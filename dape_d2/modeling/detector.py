@@ -121,6 +121,11 @@ class Detector(nn.Module, metaclass=_LoadsFolder):
         if cls.makes_masks != cfg.MODEL.MASK_ON:
             raise DapeError(f"MODEL.MASK_ON must be {cls.makes_masks} for {cls.__name__}.")
 
+    @classmethod
+    def reads_pixels(cls, cfg: CfgNode) -> bool:
+        """Whether it needs the image even where the backbone's features are cached."""
+        return cls.makes_masks
+
     @property
     def device(self) -> torch.device:
         return self.pixel_mean.device

@@ -26,8 +26,9 @@ from ..methods.class_maps import METHOD, ClassMaps
 from ..pipeline.keys import backbone_hash
 from ..pipeline.stage import Stage
 from ..pipeline.steps import MODEL_FILE
+from .efforts import EFFORTS
 from .examples import choose_examples
-from .settings import IN_DOMAIN, recipe_for, settings_for
+from .settings import IN_DOMAIN, has_tiles, parts_of, recipe_for, settings_for
 
 LIMITS = ("MODEL.DAPE.NUM_QUERIES", "META.TEST_WAYS", "TEST.DETECTIONS_PER_IMAGE")
 # Keys that would have no effect, and what to use in their place.
@@ -50,6 +51,7 @@ def adapt(
     shots: int | None = None,
     *,
     seed: int = 0,
+    effort: str | None = None,
     images: str | Path | None = None,
     part: str | None = None,
     base: str | Path | None = None,
@@ -60,6 +62,7 @@ def adapt(
 
     Args:
         shots: learn from at most this many boxes a class, drawn by `seed`, and not from all.
+        effort: "none" for no training step, "normal" (the default) or "high".
         images: their folder, if that is not in a usual place.
         part: which to read, if not the one for training.
         base: a model to go on from. Its classes that the data lacks stay as they are.
@@ -71,6 +74,7 @@ def adapt(
     if shots is not None and shots < 1:
         raise DapeError(f"Cannot learn from {shots} shots.")
     refuse_superseded(overrides)
+    overrides = [*overrides, "ADAPT.EFFORT", effort] if effort else overrides
     known = load_model_config(base, overrides) if base else None
     if known and ClassMaps.__name__ != known.MODEL.META_ARCHITECTURE:
         raise DapeError(f"{base} cannot take on classes: it is not a model that adapt made.")
@@ -134,14 +138,17 @@ def _plan(
     dataset: Dataset, known: CfgNode | None, overrides: Sequence[str]
 ) -> tuple[CfgNode, Path]:
     """The config to train by, and the model to start from."""
-    settings = [*settings_for(dataset), *overrides]
-    in_domain = load_config(IN_DOMAIN, settings, METHOD.presets)
-    start = Path(known.MODEL.FOLDER if known else in_domain.MODEL.WEIGHTS or GENERAL_HEAD)
+    asked = load_config(IN_DOMAIN, overrides, METHOD.presets)
+    start = Path(known.MODEL.FOLDER if known else asked.MODEL.WEIGHTS or GENERAL_HEAD)
+    effort = EFFORTS[asked.ADAPT.EFFORT]
+    settings = [*settings_for(dataset, effort), *parts_of(start), *overrides]
+    in_domain = load_config(IN_DOMAIN, settings)
     if known:
         _make_room(known, in_domain, overrides[::2])
     recipe = recipe_for(known or in_domain, start, dataset)
     logger.info("Training by %s", recipe)
     cfg = load_config(recipe, settings)
+    effort.scale_work(cfg, overrides[::2], has_tiles(known or cfg, dataset))
     if known is None:
         return cfg, start
     # Whatever the recipe, anything but the data's classes' filters would change the others.

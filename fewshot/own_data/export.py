@@ -58,9 +58,10 @@ class _Graph(nn.Module):
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """(H, W, 3) uint8 RGB -> (D, 4) xyxy boxes in its pixels, and (D,) scores and classes."""
         # TensorRT has no Transpose on uint8.
+        pixels = image.float().permute(2, 0, 1)
         with _ResizeByProducts():
-            features = self.model.backbone.extract(image.float().permute(2, 0, 1))
-        found = self.model.find([features])
+            features = self.model.backbone.extract(pixels)
+        found = self.model.find([features], pixels)
         overlaps = box_iou(found.boxes[0], found.boxes[0]).nan_to_num()
         overlaps = overlaps * self.rivals[found.classes[0, :, None], found.classes[0]]
         scores = found.scores * survivors(overlaps, self.rival_iou, RIVAL_ROUNDS)

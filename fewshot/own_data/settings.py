@@ -16,17 +16,15 @@ from dape_d2.data.dataset import Dataset, xyxy
 from dape_d2.data.loader import annotated
 from dape_d2.data.mapper import ground_truth
 from dape_d2.predict.tiling import Tiling
-from dape_d2.weights import load_weights
+from dape_d2.weights import load_weights, read_weights
 
 from ..methods.class_maps.bank import EMPTY
 from ..methods.class_maps.mosaics import is_tiled
+from .efforts import EFFORTS, Effort
 
 IN_DOMAIN, CROSS_DOMAIN = "adapt/in-domain.yaml", "adapt/cross-domain.yaml"
 PATCH = 14
-# Images are shown so that the smallest class's usual object is this many tokens across...
-OBJECT_TOKENS = 3.0
-# ... but with a long side in this range. Time grows with its square, and more.
-SIDES = (448, 896)
+MIN_SIDE = 448
 # Queries for each class: at least this many, and this many for each object of a crowded image.
 MIN_QUERIES, QUERIES_PER_OBJECT = 48, 2
 MIN_DETECTIONS = 300
@@ -41,8 +39,7 @@ FEW_BOXES = 30
 def recipe_for(cfg: CfgNode, start: Path, dataset: Dataset) -> str:
     """The name of the config by which the model in `start` should learn the data."""
     # A tiled image's objects are too small to be judged in the whole of it.
-    tiled = any(is_tiled(record, Tiling.for_training(cfg)) for record in annotated(dataset.records))
-    if tiled or np.mean([*dataset.counts().values()]) > FEW_BOXES:
+    if has_tiles(cfg, dataset) or np.mean([*dataset.counts().values()]) > FEW_BOXES:
         return CROSS_DOMAIN
     cfg = with_classes(cfg, dataset.classes)
     cfg.MODEL.FOLDER, cfg.CLASS_MAPS.ON_SHOTS = "", False
@@ -53,7 +50,18 @@ def recipe_for(cfg: CfgNode, start: Path, dataset: Dataset) -> str:
     return IN_DOMAIN if similarity >= MIN_DOMAIN_SIMILARITY else CROSS_DOMAIN
 
 
-def settings_for(dataset: Dataset) -> list[str]:
+def has_tiles(cfg: CfgNode, dataset: Dataset) -> bool:
+    return any(is_tiled(record, Tiling.for_training(cfg)) for record in annotated(dataset.records))
+
+
+def parts_of(start: Path) -> list[str]:
+    """Overrides for the optional parts of the model in `start`. Any other would be untrained."""
+    names = {name.partition(".")[0] for name in read_weights(start).tensors}
+    parts = {f"CLASS_MAPS.{part.upper()}": part in names for part in ("geometry", "refiner")}
+    return [str(word) for item in parts.items() for word in item]
+
+
+def settings_for(dataset: Dataset, effort: Effort = EFFORTS["normal"]) -> list[str]:
     """Overrides of the configs in `adapt/`."""
     sizes: dict[int, list[float]] = {}
     crowd = objects = 1
@@ -66,12 +74,12 @@ def settings_for(dataset: Dataset) -> list[str]:
             if min(x1 - x0, y1 - y0) > 1:  # not a stray click
                 side = math.sqrt((x1 - x0) * (y1 - y0))
                 sizes.setdefault(label, []).append(side / max(record["height"], record["width"]))
-    wanted = OBJECT_TOKENS * PATCH / min(map(statistics.median, sizes.values()), default=1)
-    side = PATCH * round(np.clip(wanted, *SIDES) / PATCH)
+    wanted = effort.object_tokens * PATCH / min(map(statistics.median, sizes.values()), default=1)
+    side = PATCH * round(np.clip(wanted, MIN_SIDE, effort.max_side) / PATCH)
     long_side = statistics.median(max(r["height"], r["width"]) for r in annotated(dataset.records))
     # Only where objects would stay far too small do tiles repay their cost.
     tiles_across = wanted / side if wanted > dape_defaults().TEST.TILES.MIN_ACROSS * side else 1
-    tile = max(round(long_side / tiles_across), SIDES[0])
+    tile = max(round(long_side / tiles_across), MIN_SIDE)
     settings = {
         "INPUT.MIN_SIZE_TRAIN": [side],
         "INPUT.MAX_SIZE_TRAIN": side,

@@ -26,6 +26,7 @@ from dape_d2.weights import read_weights, save_model
 from dape_tools.cli import app
 from fewshot.config import load_config
 from fewshot.methods.class_maps.space import unit
+from fewshot.own_data.efforts import EFFORTS
 from fewshot.own_data.examples import choose_examples
 from fewshot.own_data.export import export_onnx
 from fewshot.own_data.settings import CROSS_DOMAIN, IN_DOMAIN, recipe_for, settings_for
@@ -83,7 +84,7 @@ def test_added_classes_leave_the_old_ones_as_they_were(shapes, data, options, tm
     assert new["encoder.filters"][3:].any()
     assert new.pop("learning").tolist() == [False] * 3 + [True] * 2
     for key, tensor in new.items():
-        assert torch.equal(tensor[: len(old[key])], old[key]), key
+        assert torch.equal(tensor.flatten()[: old[key].numel()], old[key].flatten()), key
 
 
 def test_boxes_of_a_known_class_go_on_teaching_it(shapes, data, options, tmp_path):
@@ -175,6 +176,36 @@ def test_limits_follow_the_labels():
     assert cfg.TEST.COINCIDING_CLASSES == [["person", "seated"]]
 
 
+def test_no_effort_takes_no_step_and_high_effort_takes_more(shapes, data, options, monkeypatch):
+    steps, run_step = [], Trainer.run_step
+    monkeypatch.setattr(Trainer, "run_step", lambda t: steps.append(t.iter) or run_step(t))
+    pairs = zip(options[::2], options[1::2])
+    plain = [word for pair in pairs if not pair[0].startswith("ADAPT") for word in pair]
+    model = fewshot.adapt(data, 2, effort="none", overrides=plain)
+    assert not steps
+    assert len(model.predict(shapes.records[0]["file_name"], 0)) > 0
+    usual, high = load_config(CROSS_DOMAIN), load_config(CROSS_DOMAIN)
+    EFFORTS["high"].scale_work(high, ["ADAPT.EPOCHS"], tiled=False)
+    assert (high.ADAPT.MIN_ITER, high.ADAPT.EPOCHS) == (
+        4 * usual.ADAPT.MIN_ITER,
+        usual.ADAPT.EPOCHS,
+    )
+    with pytest.raises(DapeError, match="none, normal, high"):
+        fewshot.adapt(data, effort="low")
+
+
+def test_a_start_without_a_refiner_gets_no_untrained_one(data, options, tmp_path):
+    parts = ["CLASS_MAPS.GEOMETRY", "False", "CLASS_MAPS.REFINER", "False"]
+    fewshot.adapt(data, 2, overrides=[*options, *parts], out=tmp_path / "plain")
+    pairs = zip(options[::2], options[1::2])
+    rest = [word for pair in pairs if pair[0] not in parts for word in pair]
+    assert fewshot.adapt(data, 2, overrides=rest).model.refiner
+    model = fewshot.adapt(
+        data, 2, overrides=[*rest, "MODEL.WEIGHTS", str(tmp_path / "plain")]
+    ).model
+    assert (model.refiner, model.geometry) == (None, None)
+
+
 def test_mistakes_are_named_before_any_training(shapes, data, tmp_path):
     with pytest.raises(DapeError, match=r"empty\.json has no usable box"):
         fewshot.adapt(write(shapes, [], tmp_path / "empty.json", []))
@@ -198,7 +229,7 @@ def scene(side, box):
 
 @pytest.mark.parametrize(
     ("side", "size", "shown", "tile"),
-    [(500, 200, 448, 500), (4000, 1600, 448, 4000), (1000, 75, 560, 1000), (8000, 42, 896, 896)],
+    [(500, 200, 448, 500), (4000, 1600, 448, 4000), (1000, 62.5, 560, 1000), (8000, 35, 672, 672)],
 )
 def test_small_objects_get_larger_inputs_and_then_tiles(side, size, shown, tile):
     words = settings_for(scene(side, [0, 0, size, size]))

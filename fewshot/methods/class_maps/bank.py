@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from dape_d2.data.dataset import Dataset, Record
 from dape_d2.utils.distributed import rand_by_image
 
+from .space import Means
 from .windows import gaussian, inside
 
 EMPTY = -1
@@ -76,16 +77,19 @@ class ExemplarBank(nn.Module):
     Attributes:
         supports: (K, size, F).
         sources: (K, size) the `image_key` of each, or `EMPTY`.
+        sizes: (K, size, 2) their `log_sizes`, which are saved only `with_sizes`.
     """
 
     supports: Tensor
     sources: Tensor
+    sizes: Tensor
 
-    def __init__(self, num_classes: int, dim: int, size: int) -> None:
+    def __init__(self, num_classes: int, dim: int, size: int, with_sizes: bool = False) -> None:
         super().__init__()
         self.size = size
         self.register_buffer("supports", torch.zeros(num_classes, size, dim))
         self.register_buffer("sources", torch.full((num_classes, size), EMPTY))
+        self.register_buffer("sizes", torch.zeros(num_classes, size, 2), with_sizes)
 
     @property
     def filled(self) -> Tensor:
@@ -100,20 +104,21 @@ class ExemplarBank(nn.Module):
         self.supports.zero_()
         self.sources.fill_(EMPTY)
 
-    def add(self, supports: Tensor, classes: Tensor, source: int) -> None:
+    def add(self, supports: Tensor, sizes: Tensor, classes: Tensor, source: int) -> None:
         """In a full bank, a support takes the place of the oldest."""
-        for support, label in zip(supports, classes.tolist()):
+        for support, size, label in zip(supports, sizes, classes.tolist()):
             if (slot := int((self.sources[label] != EMPTY).sum())) == self.size:
                 slot -= 1
-                for rows in (self.supports, self.sources):
+                for rows in (self.supports, self.sources, self.sizes):
                     rows[label] = rows[label].roll(-1, 0)
             self.supports[label, slot], self.sources[label, slot] = support, source
+            self.sizes[label, slot] = size
 
-    def means(self) -> tuple[Tensor, Tensor]:
-        """Each class's (1, K, F) mean and (1, K) count."""
+    def means(self) -> Means:
+        """Of all supports, as a batch of one."""
         return self._average((self.sources != EMPTY)[None])
 
-    def draw(self, images: Sequence[list[int]], max_shots: int) -> tuple[Tensor, Tensor]:
+    def draw(self, images: Sequence[list[int]], max_shots: int) -> Means:
         """As `means`, for each of B images, without its own objects unless a class has no others.
 
         Args:
@@ -133,7 +138,12 @@ class ExemplarBank(nn.Module):
             chosen = chosen & (ranks < counts)
         return self._average(chosen)
 
-    def _average(self, chosen: Tensor) -> tuple[Tensor, Tensor]:
+    def _average(self, chosen: Tensor) -> Means:
         counts = chosen.sum(-1)
-        sums = torch.einsum("bkn,knf->bkf", chosen.to(self.supports), self.supports)
-        return sums / counts.clamp(min=1)[..., None], counts
+        shares = chosen.to(self.supports) / counts.clamp(min=1)[..., None]
+        supports, sizes, squares = (
+            torch.einsum("bkn,knf->bkf", shares, x)
+            for x in (self.supports, self.sizes, self.sizes**2)
+        )
+        spread = (squares - sizes**2).clamp(min=1e-4).sqrt()
+        return Means(supports, counts, torch.cat([sizes, spread], dim=-1))

@@ -11,6 +11,7 @@ TEST_KEYS = (
     "META.TEST_WAYS",
     *(f"CLASS_MAPS.{key}" for key in ("FIXED_LIMITS", "VOTING_IOU", "PRESENCE_LEVEL")),
     *(f"CLASS_MAPS.{key}" for key in ("CROWDED_SHARE", "CROWDED_SCORE")),
+    *(f"CLASS_MAPS.{key}" for key in ("REFINED_BOXES", "REFINER_PASSES", "REFINER_SHARE")),
 )
 # From format version 1.
 RENAMED = {
@@ -45,6 +46,24 @@ def add_class_maps_config(cfg: CfgNode) -> None:
     adapt.MOSAIC_MEGAPIXELS = 0.0
     # The share of their pieces that may be turned on their side or head.
     adapt.MOSAIC_TURNS = 0.0
+    # Centre and whiten the tokens by the shots' images, not by the base model's.
+    adapt.OWN_SPACE = False
+
+    # If positive, what reaches this score in the shots' images, after this many steps on those
+    # alone, is learned as if it were labelled.
+    adapt.SELF_LABEL_SCORE = 0.0
+    adapt.SELF_LABEL_ITER = 0
+    # For `dape adapt`: none, normal or high.
+    adapt.EFFORT = "normal"
+
+    general = cfg.PRETRAIN = CfgNode()
+    # For `dape pretrain`: steps of the refiner alone, and generated worlds for them.
+    general.EDGE_STEPS = 4000
+    general.EDGE_WORLDS = 400
+    # The worlds and the real images that the tasks come from. The backbone sees each image once.
+    general.WORLDS = 280
+    general.IMAGES = 1100
+    general.REAL_TASKS = 350
 
     maps = cfg.CLASS_MAPS = CfgNode()
     # Set by the method while it trains on shots.
@@ -56,6 +75,17 @@ def add_class_maps_config(cfg: CfgNode) -> None:
     # On, META.TEST_WAYS, MODEL.DAPE.NUM_QUERIES and TEST.DETECTIONS_PER_IMAGE are hard limits.
     # Off, an image that holds more raises them.
     maps.FIXED_LIMITS = False
+    # Whether the network is told the sizes of a class's supports.
+    maps.GEOMETRY = False
+    # Whether a last stage reads the pixels around each box.
+    maps.REFINER = False
+    # The crops of each image that it learns from in a step.
+    maps.TRAINING_CROPS = 24
+    # It looks at an image's best boxes, at least this many, and at each this often (up to 4).
+    maps.REFINED_BOXES = 80
+    maps.REFINER_PASSES = 2
+    # Its weight in the geometric mean of the two stages' scores.
+    maps.REFINER_SHARE = 0.5
 
     # Models of format version 1 do not hold the rest, so a new default needs a migration.
     # A prototype is drawn towards this many clusters, this many times.

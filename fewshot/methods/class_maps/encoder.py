@@ -102,9 +102,13 @@ class Proposer(nn.Module):
             self.head.get_parameter("layers.1.bias")[4] = -3
 
     def forward(self, features: Tensor, centres: Tensor, token_size: Tensor) -> Predictions:
-        """(P, S, C) features at (S, 2) normalised centres -> a box and one logit for each."""
-        sides = (self.options.ANCHOR_SIDE * token_size).expand_as(centres)
-        anchors = torch.cat([centres, sides], dim=-1)
+        """(P, S, C) features at (S, 2) normalised centres -> a box and one logit for each.
+
+        Args:
+            token_size: (2,), or (P, 1, 2) if each pair's anchors are scaled.
+        """
+        sides = self.options.ANCHOR_SIDE * token_size
+        anchors = torch.cat(torch.broadcast_tensors(centres, sides), dim=-1)
         output = widen(self.head(features))
         return Predictions(output[..., 4:], move_boxes(anchors, output[..., :4]), None, features)
 

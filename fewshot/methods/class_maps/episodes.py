@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from detectron2.config import CfgNode
@@ -9,14 +10,17 @@ from torch import Tensor
 
 from dape_d2.modeling.pyramid import pad_maps
 from dape_d2.utils.distributed import rand_by_image
-from dape_d2.utils.structures import Targets
+from dape_d2.utils.structures import Predictions, Targets
 
-from .encoder import move_boxes
+from .encoder import clip_boxes, move_boxes
+from .refiner import cut_crops
 from .space import Prototypes
 
 JITTERED_QUERIES = 4
 # The largest shifts and log scales of a jittered box.
 JITTER = (0.45, 0.45, 0.9, 0.9)
+# The range of the standard deviation of a loose box's edges, in sides.
+EDGE_ERRORS = (0.03, 0.25)
 # The largest log factor on a class map: classes differ in how clearly they stand out.
 MAX_LOG_GAIN = 0.25
 
@@ -87,7 +91,33 @@ def jittered_objects(pairs: Targets, num_images: int) -> Tensor:
     return move_boxes(pairs.boxes.take_along_dim(slots, dim=1), deltas)
 
 
-def mirror_and_pad(maps: Sequence[Tensor], targets: Targets) -> tuple[Tensor, Targets]:
+def loosen(boxes: Tensor, noise: Tensor) -> Tensor:
+    """(..., 4) boxes with edges as wrong as the decoder's might be, by (..., 5) uniform noise."""
+    low, high = EDGE_ERRORS
+    normal = 2**0.5 * (2 * noise[..., 1:] - 1).clamp(-0.98, 0.98).erfinv()
+    errors = (low + (high - low) * noise[..., :1] ** 1.5) * normal
+    shift, growth = (errors[..., :2] + errors[..., 2:]) / 2, errors[..., 2:] - errors[..., :2]
+    return clip_boxes(move_boxes(boxes, torch.cat([shift, growth], dim=-1)))
+
+
+def draw_turns() -> tuple[bool, ...]:
+    """For `Refiner.forward`."""
+    return tuple((torch.rand(3) < 0.5).tolist())
+
+
+class Layout(NamedTuple):
+    """How images lie in their batch: (B,) whether mirrored, and the (B, 1, 4) share they take."""
+
+    mirrored: Tensor
+    shares: Tensor
+
+    def cut(self, images: Sequence[Tensor], boxes: Tensor) -> Tensor:
+        """`cut_crops` for (B, N, 4) boxes in the batch's coordinates."""
+        parts = zip(images, self.mirrored.tolist(), boxes / self.shares)
+        return torch.cat([cut_crops(x.flip(2) if flip else x, own) for x, flip, own in parts])
+
+
+def mirror_and_pad(maps: Sequence[Tensor], targets: Targets) -> tuple[Tensor, Targets, Layout]:
     """Mirror half of the (h, w, F) maps, and make the boxes relative to their (B, H, W, F) batch.
 
     Mirroring the tokens is nearly mirroring the image, and needs no pass of the backbone.
@@ -98,4 +128,33 @@ def mirror_and_pad(maps: Sequence[Tensor], targets: Targets) -> tuple[Tensor, Ta
     boxes = targets.boxes.clone()
     boxes[mirrored, :, 0] = 1 - boxes[mirrored, :, 0]
     shares = [[x.shape[1] / tokens.shape[2], x.shape[0] / tokens.shape[1]] * 2 for x in maps]
-    return tokens, targets._replace(boxes=boxes * boxes.new_tensor(shares)[:, None])
+    layout = Layout(mirrored, boxes.new_tensor(shares)[:, None])
+    return tokens, targets._replace(boxes=boxes * layout.shares), layout
+
+
+def boxes_to_refine(
+    last: Predictions, pairs: Targets, images: int, count: int
+) -> tuple[Tensor, Tensor]:
+    """(B, count, 4) boxes for the refiner to learn from, and which of the P pairs each is of.
+
+    Half are the decoder's best, with its mistakes. But it soon knows a few objects by heart, so the
+    others are loose boxes of any of them.
+    """
+    ways, half = len(pairs.valid) // images, count // 2
+    scores, boxes = last.logits.detach().view(images, -1), last.boxes.detach().view(images, -1, 4)
+    noise = rand_by_image((images, count - half, 6), boxes)
+    ranked = (scores.sigmoid() + 0.3 * rand_by_image(scores.shape, scores)).argsort(
+        1, descending=True
+    )
+    ranked = ranked[:, torch.arange(count, device=ranked.device) % ranked.shape[1]]
+    starts, way = boxes.take_along_dim(ranked[..., None], 1), ranked // last.boxes.shape[1]
+
+    valid = pairs.valid.view(images, -1)
+    order, objects = valid.argsort(dim=1, descending=True, stable=True), valid.sum(1, keepdim=True)
+    slots = order.gather(1, (noise[..., 0] * objects).long())
+    loose = loosen(
+        pairs.boxes.reshape(images, -1, 4).take_along_dim(slots[..., None], 1), noise[..., 1:]
+    )
+    starts[:, half:] = torch.where(objects[..., None] > 0, loose, starts[:, half:])
+    way[:, half:] = torch.where(objects > 0, slots // pairs.valid.shape[1], way[:, half:])
+    return clip_boxes(starts), way + ways * torch.arange(images, device=way.device)[:, None]

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from dape_d2.utils.precision import narrow, widen
 
+from .geometry import log_sizes
+from .refiner import CROP_SCALE, CUE_CELLS
 from .space import Prototypes, unit
 from .windows import crop_axis, gaussian
 
@@ -79,27 +81,40 @@ class Evidence:
         It holds crops of the class map and of the likeness to the box's own content, where the
         image ends, the box's cosine with its class and with the best other one, and its size.
         """
-        (height, width), (images, ways) = self.grid, classes.shape
-        own, options = self.asked_maps(classes).flatten(0, 1), self.options
-        likeness_gain, map_gain, cosine_gain = options.CROP_GAINS
-        # What is like the class counts more, so a box latches on to the object that it half holds.
-        window = gaussian(boxes, self.grid, options.CONTENT_SIGMA) * (
-            own[:, None].clamp(min=0) + 0.05
+        options = self.options
+        content, maps, visible = self._around(
+            classes, boxes, options.CROP_CELLS, options.CROP_SCALE
         )
-        content = unit(narrow(window).reshape(images, -1, height * width) @ self.tokens)
-        likeness = self._against_tokens(content).reshape(*boxes.shape[:2], height, width)
-
         cosines = widen(unit(content @ self.whitener) @ self.prototypes.directions.mT)
-        cosines = cosines.unflatten(1, (ways, -1))  # (B, W, N, K)
+        cosines = cosines.unflatten(1, (classes.shape[1], -1))  # (B, W, N, K)
         asked = classes[..., None, None] == torch.arange(cosines.shape[-1], device=boxes.device)
         contrast = torch.stack([(cosines * asked).sum(-1), (cosines * ~asked).amax(-1)], dim=-1)
+        contrast = options.CROP_GAINS[2] * contrast.flatten(0, 1) - options.COSINE_OFFSET
+        sizes = log_sizes(boxes, self.grid, options.ANCHOR_SIDE)
+        return torch.cat([maps.flatten(2), visible, contrast, sizes], dim=-1)
 
-        across, visible_x = crop_axis(boxes, 0, width, options.CROP_CELLS, options.CROP_SCALE)
-        down, visible_y = crop_axis(boxes, 1, height, options.CROP_CELLS, options.CROP_SCALE)
+    def cues(self, classes: Tensor, boxes: Tensor) -> Tensor:
+        """The refiner's (B * N, 2, CUE_CELLS, CUE_CELLS), for (B, N) classes and their boxes."""
+        maps = self._around(classes, boxes.flatten(0, 1)[:, None], CUE_CELLS, CROP_SCALE)[1]
+        return maps[:, 0].unflatten(1, (2, CUE_CELLS))
+
+    def _around(
+        self, classes: Tensor, boxes: Tensor, cells: int, scale: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Each box's unit content, (B, W * N, F); its crops of the likeness to that and of the
+        class map, (P, N, 2 * cells, cells); and how much of each column and row is in the image.
+        """
+        (height, width), own = self.grid, self.asked_maps(classes).flatten(0, 1)
+        likeness_gain, map_gain, _ = self.options.CROP_GAINS
+        # What is like the class counts more, so a box latches on to the object that it half holds.
+        window = gaussian(boxes, self.grid, self.options.CONTENT_SIGMA)
+        window = window * (own[:, None].clamp(min=0) + 0.05)
+        content = unit(narrow(window).reshape(len(classes), -1, height * width) @ self.tokens)
+        likeness = self._against_tokens(content).reshape(*boxes.shape[:2], height, width)
+
+        across, visible_x = crop_axis(boxes, 0, width, cells, scale)
+        down, visible_y = crop_axis(boxes, 1, height, cells, scale)
         with torch.autocast(boxes.device.type, enabled=False):  # too small to gain from 16 bits
             rows = (down.flatten(1, 2) @ own.unflatten(1, self.grid)).unflatten(1, down.shape[1:3])
-            crops = torch.cat([likeness_gain * down @ likeness, map_gain * rows], dim=2) @ across.mT
-        sizes = torch.stack([boxes[..., 2] * width, boxes[..., 3] * height], dim=-1)
-        contrast = cosine_gain * contrast.flatten(0, 1) - options.COSINE_OFFSET
-        parts = (visible_x, visible_y, contrast, (sizes / options.ANCHOR_SIDE).log())
-        return torch.cat([crops.flatten(2), *parts], dim=-1)
+            maps = torch.cat([likeness_gain * down @ likeness, map_gain * rows], dim=2) @ across.mT
+        return content, maps, torch.cat([visible_x, visible_y], dim=-1)

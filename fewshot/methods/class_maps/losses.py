@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dape_d2.losses.overlap import iou_and_giou
-from dape_d2.utils.structures import Predictions, Targets
+from dape_d2.utils.structures import Predictions, Targets, cxcywh_to_xyxy
 
+from .refiner import BINS, Refined, in_crops
 from .windows import gaussian, inside
 
 # What a token weighs in the first stage's score loss, beside its share of an object.
@@ -16,7 +17,7 @@ TOKEN_WEIGHT = 1 / 30
 # A query learns the box that it starts from at least this IoU with.
 MIN_START_IOU = 0.2
 # Its score rises from 0 to 1 between these IoUs.
-SCORE_RAMP = (0.3, 0.8)
+SCORE_RAMP, REFINED_RAMP = (0.3, 0.8), (0.3, 0.9)
 NEAR_LABEL_IOU = 0.15
 
 
@@ -30,6 +31,9 @@ class IgnoreRegions(NamedTuple):
 
     maps: Tensor
     labelled: Targets
+
+    def take(self, pairs: Tensor) -> "IgnoreRegions":
+        return IgnoreRegions(self.maps[pairs], Targets(*(x[pairs] for x in self.labelled)))
 
     def trusted_tokens(self, grid: tuple[int, int]) -> Tensor:
         covered = inside(self.labelled.boxes, grid) & self.labelled.valid[..., None]
@@ -100,3 +104,25 @@ def query_losses(
         )
         terms.append(torch.stack(layer))
     return dict(zip(("loss_class", "loss_l1", "loss_giou"), torch.stack(terms).sum(0)))
+
+
+def refiner_losses(
+    refined: Refined, starts: Tensor, targets: Targets, trusted: Tensor | int = 1
+) -> dict[str, Tensor]:
+    """For the crops of the (P, n, 4) `starts`. Unlike the other losses, each is a mean."""
+    iou, slots = _overlaps(starts, targets).max(1)
+    wanted, weights = _boxes_of(targets, slots).flatten(0, 1), (iou > MIN_START_IOU).flatten()
+    weights = weights / len(weights)
+    # Li et al.'s distribution loss: the two bins around an edge share it.
+    places = BINS * in_crops(cxcywh_to_xyxy(wanted), starts.flatten(0, 1)) - 0.5
+    distances = places.clamp(0, BINS - 1)[..., None] - torch.arange(BINS, device=starts.device)
+    entropy = -((1 - distances.abs()).clamp(min=0) * refined.edges).sum(-1).mean(-1)
+    low, high = REFINED_RAMP
+    after = _overlaps(refined.boxes.detach().view_as(starts), targets).amax(1)
+    quality = ((after - low) / (high - low)).clamp(0, 1)
+    return {
+        "loss_class_refined": 4
+        * (trusted * _quality_focal(refined.logits.view_as(iou), quality)).mean(),
+        "loss_edges": 0.5 * (weights * entropy).sum(),
+        "loss_giou_refined": 2 * (weights * (1 - iou_and_giou(refined.boxes, wanted)[1])).sum(),
+    }

@@ -1,6 +1,7 @@
 """The meta-architecture."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,21 +23,30 @@ from dape_d2.modeling.detector import Batch, Detector, count_classes, output_siz
 from dape_d2.modeling.layers import MLP
 from dape_d2.modeling.pyramid import Pyramid
 from dape_d2.utils.errors import DapeError
-from dape_d2.utils.precision import autocast
+from dape_d2.utils.precision import autocast, widen
 from dape_d2.utils.progress import track
 from dape_d2.utils.structures import Predictions, Targets
 
 from .bank import ExemplarBank, bank_records, image_key, pool_supports, source_keys
 from .config import FORMER_DEFAULTS, RENAMED, SECTIONS, TEST_KEYS, check_model_config
 from .encoder import MapEncoder, Proposer, clip_boxes, move_boxes
-from .episodes import Episodes, jittered_objects, mirror_and_pad, targets_of_pairs
+from .episodes import (
+    Episodes,
+    boxes_to_refine,
+    draw_turns,
+    jittered_objects,
+    mirror_and_pad,
+    targets_of_pairs,
+)
 from .evidence import Evidence, crop_channels
-from .losses import IgnoreRegions, query_losses, vote_losses
-from .search import Found, confident, merge_queries, search_crowds
+from .geometry import Geometry, log_sizes
+from .losses import IgnoreRegions, query_losses, refiner_losses, vote_losses
+from .refiner import Refiner
+from .search import Found, confident, merge_queries, refine, search_crowds
 from .space import FeatureSpace, Prototypes
 
 # The feature space's statistics come from at most this many images.
-MAX_SPACE_IMAGES = 4000
+MAX_SPACE_IMAGES, MAX_OWN_SPACE_IMAGES = 4000, 64
 # For each class. Every token learns its object in any case, and more would only cost time.
 MAX_TRAINING_QUERIES = 300
 
@@ -64,6 +74,7 @@ class ClassMaps(Detector):
     test_keys = TEST_KEYS
     renamed = RENAMED
     former_defaults = FORMER_DEFAULTS
+    optional_parts = ("refiner", "geometry", "bank.sizes")
     learns_without_steps = True
     unread_keys = (
         *(f"MODEL.DAPE.{key}" for key in ("SQS", "ONE_TO_MANY", "NMS_THRESH", "POOLED_CLASSIFIER")),
@@ -82,6 +93,8 @@ class ClassMaps(Detector):
         proposer: Proposer,
         decoder: Decoder,
         crop_readers: nn.ModuleList,
+        geometry: Geometry | None,
+        refiner: Refiner | None,
         episodes: Episodes,
         options: CfgNode,
         num_queries: int,
@@ -99,6 +112,8 @@ class ClassMaps(Detector):
         self.proposer = proposer
         self.decoder = decoder
         self.crop_readers = crop_readers
+        self.geometry = geometry
+        self.refiner = refiner and refiner.to(memory_format=torch.channels_last)
         self.episodes = episodes
         self.num_queries = num_queries
         self.test_ways = test_ways
@@ -117,13 +132,17 @@ class ClassMaps(Detector):
             )
 
     @classmethod
+    def reads_pixels(cls, cfg: CfgNode) -> bool:
+        return cfg.CLASS_MAPS.REFINER
+
+    @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
         options, maps, common = cfg.MODEL.DAPE, cfg.CLASS_MAPS, super().from_config(cfg)
         (tokens,) = common["backbone"].output_shape().values()
         dim, num_classes, layers = options.HIDDEN_DIM, count_classes(cfg), options.DECODER_LAYERS
         return common | {
             "space": FeatureSpace(tokens.channels, maps),
-            "bank": ExemplarBank(num_classes, tokens.channels, maps.BANK_SIZE),
+            "bank": ExemplarBank(num_classes, tokens.channels, maps.BANK_SIZE, maps.GEOMETRY),
             "encoder": MapEncoder(
                 num_classes=num_classes, token_dim=tokens.channels, stem_dim=maps.STEM_DIM, dim=dim
             ),
@@ -132,6 +151,8 @@ class ClassMaps(Detector):
             "crop_readers": nn.ModuleList(
                 MLP(crop_channels(maps.CROP_CELLS), 2 * dim, dim) for _ in range(layers)
             ),
+            "geometry": Geometry(maps.STEM_DIM, dim) if maps.GEOMETRY else None,
+            "refiner": Refiner(num_classes) if maps.REFINER else None,
             "episodes": Episodes.from_config(cfg),
             "options": maps,
             "num_queries": options.NUM_QUERIES,
@@ -141,7 +162,8 @@ class ClassMaps(Detector):
         }
 
     def class_tensors(self) -> dict[str, int]:
-        return dict.fromkeys(("bank.supports", "bank.sources", "encoder.filters", "learning"), 0)
+        names = ("supports", "sources", "sizes", "filters", "learning")
+        return {key: 0 for key in self.state_dict() if key.endswith(names)}
 
     def evidence(self, tokens: Tensor, prototypes: Prototypes) -> Evidence:
         """For (B, h, w, F) unit tokens."""
@@ -161,10 +183,16 @@ class ClassMaps(Detector):
         """Detect the (B, W) classes, with further queries at any (P, n, 4) `extra` boxes."""
         (height, width), encoder = evidence.grid, self.encoder
         read = encoder.read_tokens(evidence.tokens, classes, gates)
+        shapes, anchor_scale = evidence.prototypes.take(classes).shapes.flatten(0, 1), 1
+        if self.geometry:
+            read = read + self.geometry.for_encoder(shapes).view(*classes.shape, 1, -1)
+            anchor_scale = widen(self.geometry.for_anchors(shapes)).exp()[:, None]
         levels = encoder(evidence.channels(classes), read, evidence.grid)
         pyramid = Pyramid.unpadded([(x.shape[2], x.shape[3]) for x in levels], self.pixel_mean)
         flat = [x.permute(0, 2, 3, 1).flatten(1, 2) for x in levels]
-        dense = self.proposer(flat[0], pyramid.centres[0, : height * width], pyramid.pixel_sizes[0])
+        dense = self.proposer(
+            flat[0], pyramid.centres[0, : height * width], anchor_scale * pyramid.pixel_sizes[0]
+        )
 
         seeds, groups = self.proposer.select(dense, evidence.grid, num_queries), None
         starts = dense.gather(seeds).boxes.detach()
@@ -181,7 +209,9 @@ class ClassMaps(Detector):
         starts, queries = clip_boxes(starts), self.proposer.norm(dense.gather(seeds).features)
 
         def context(layer: int, x: Tensor, boxes: Tensor) -> Tensor:
-            return x + self.crop_readers[layer](evidence.crops(classes, clip_boxes(boxes)))
+            crops = evidence.crops(classes, clip_boxes(boxes))
+            x = x + self.crop_readers[layer](crops)
+            return x + self.geometry.compare(crops[..., -2:], shapes) if self.geometry else x
 
         layers = self.decoder(queries, starts, torch.cat(flat, 1), pyramid, groups, context)
         return Decoded(dense, starts, layers)
@@ -190,9 +220,9 @@ class ClassMaps(Detector):
         episodes, targets = self.episodes, self.targets(inputs)
         with autocast(self.precision, self.device):
             maps = [self._unit_tokens(image) for image in inputs]
-        tokens, targets = mirror_and_pad(maps, targets)
+        tokens, targets, layout = mirror_and_pad(maps, targets)
         supports = self.bank.draw([source_keys(image) for image in inputs], episodes.max_shots)
-        prototypes = episodes.disturb(self.space.prototypes(*supports))
+        prototypes = episodes.disturb(self.space.prototypes(supports))
         with autocast(self.precision, self.device):
             evidence = self.evidence(tokens, prototypes)
             classes = episodes.draw_classes(targets, evidence.presence(), self.learning)
@@ -210,15 +240,32 @@ class ClassMaps(Detector):
         losses = vote_losses(decoded.dense, asked, evidence.grid, ignored)
         losses |= query_losses(decoded.layers, decoded.starts, asked, evidence.grid, ignored)
         count = count_objects(inputs)
-        return {name: loss / count for name, loss in losses.items()}
+        losses = {name: loss / count for name, loss in losses.items()}
+        if not self.refiner:
+            return losses
+
+        last, count = decoded.layers.layer(-1), self.options.TRAINING_CROPS
+        starts, pairs = boxes_to_refine(last, asked, len(inputs), count)
+        crops, labels = layout.cut([x["image"] for x in inputs], starts), classes.flatten()[pairs]
+        with autocast(self.precision, self.device):
+            cues, starts = evidence.cues(labels, starts), starts.flatten(0, 1)
+            refined = self.refiner(crops, starts, cues, labels.flatten(), draw_turns())
+        starts, pairs = starts[:, None], pairs.flatten()
+        trusted = ignored.take(pairs).trusted_boxes(starts, evidence.grid) if ignored else 1
+        return losses | refiner_losses(
+            refined, starts, Targets(*(x[pairs] for x in asked)), trusted
+        )
 
     def detect(self, inputs: Batch) -> list[Instances]:
         features = [self.backbone.features_of(image).to(self.device) for image in inputs]
+        images = [image.get("image") for image in inputs]
         # Padding would change an image's result.
-        if self.options.FIXED_LIMITS and len({x.shape for x in features}) == 1:
+        if self.options.FIXED_LIMITS and len({x.shape for x in features}) == 1 and not self.refiner:
             found = list(map(Found._make, zip(*self.find(features))))
         else:
-            found = [Found(*(part[0] for part in self._find_all(x))) for x in features]
+            found = [
+                Found(*(part[0] for part in own)) for own in map(self._find_all, features, images)
+            ]
         results = []
         for image, (boxes, scores, classes) in zip(inputs, found):
             (height, width), count = output_size(image), int((scores > 0).sum())
@@ -227,26 +274,40 @@ class ClassMaps(Detector):
             results.append(Instances((height, width), pred_boxes=Boxes(pixels), **fields))
         return results
 
-    def find(self, features: Sequence[Tensor]) -> Found:
-        """From B equally large (h, w, F) backbone maps, in tensors of a fixed shape."""
+    def find(self, features: Sequence[Tensor], image: Tensor | None = None) -> Found:
+        """From B equally large (h, w, F) backbone maps, in tensors of a fixed shape.
+
+        Args:
+            image: (3, H, W), for a model with a refiner, which takes one image at a time.
+        """
         evidence, classes, wanted = self._rank_classes(features)
         ways = slice(self.test_ways if self.options.FIXED_LIMITS else None)
         found = self._search(evidence, classes[:, ways], self.num_queries, wanted[:, ways])
-        return found.best(self.max_detections)
+        return self._finish(evidence, image, found, 0)
 
-    def _find_all(self, features: Tensor) -> Found:
+    def _find_all(self, features: Tensor, image: Tensor | None) -> Found:
         """`find` for one image, with as many queries and detections as it needs."""
         if self.options.FIXED_LIMITS or not self.bank.filled.any():
-            return self.find([features])
+            return self.find([features], image)
         evidence, classes, wanted = self._rank_classes([features])
         search, tokens = partial(self._search, evidence), evidence.tokens.shape[1]
         parts = search_crowds(search, classes[wanted], self.num_queries, tokens, self.options)
         found = Found(*(torch.cat(part, dim=1) for part in zip(*parts)))
-        return found.best(max(self.max_detections, 2 * confident(found, self.options)))
+        return self._finish(evidence, image, found, 2 * confident(found, self.options))
+
+    def _finish(self, evidence: Evidence, image: Tensor | None, found: Found, crowd: int) -> Found:
+        """The best detections, refined. A `crowd` raises the limits on their number."""
+        found = found.best(max(self.max_detections, crowd))
+        if not self.refiner:
+            return found
+        assert image is not None
+        count = max(self.options.REFINED_BOXES, crowd)
+        with autocast(self.precision, self.device):
+            return refine(self.refiner, evidence, image, found, count, self.nms_thresh)
 
     def _rank_classes(self, features: Sequence[Tensor]) -> tuple[Evidence, Tensor, Tensor]:
         """The evidence, each image's (B, K) classes by their presence, and which to search for."""
-        prototypes = self.space.prototypes(*self.bank.means())
+        prototypes = self.space.prototypes(self.bank.means())
         with autocast(self.precision, self.device):
             # Image by image, which stays in the processor's cache.
             evidence = self.evidence(torch.stack([*map(self.space, features)]), prototypes)
@@ -264,17 +325,34 @@ class ClassMaps(Detector):
         wanted = self.bank.filled[classes] if wanted is None else wanted
         return merge_queries(last, classes, wanted, self.nms_thresh, self.options)
 
+    def train(self, mode: bool = True) -> "ClassMaps":
+        """The refiner keeps its norms' statistics: the crops of a few images are too alike."""
+        super().train(mode)
+        if self.refiner:
+            self.refiner.eval()
+        return self
+
     def before_training(self, cfg: CfgNode, dataset: Dataset) -> None:
         """Take the supports of the classes to learn, and in base training the feature space."""
-        mapper = Mapper.from_config(cfg, is_train=True).unaugmented()
-        if not self.space.clusters.any():
-            records = annotated(dataset.records)
-            records = records[:: 1 + (len(records) - 1) // MAX_SPACE_IMAGES]
+        mapper = replace(Mapper.from_config(cfg, is_train=True).unaugmented(), pixels=False)
+        if not self.space.centre.any():
+            records = _at_most(annotated(dataset.records), MAX_SPACE_IMAGES)
             self.space.fit(lambda: self._all_features(mapper, records))
         if not (self.options.ON_SHOTS and cfg.ADAPT.KEEP_KNOWN):
             self.bank.clear()
+            if self.options.ON_SHOTS and cfg.ADAPT.OWN_SPACE:
+                # Mosaics show more of the objects, and less else, than real images do.
+                records = [r for r in dataset.records if "pixels" not in r] or dataset.records
+                self.move_space(mapper, records)
+        self.take_supports(mapper, dataset, self.options.ON_SHOTS and cfg.ADAPT.UPDATE_KNOWN)
+
+    def move_space(self, mapper: Mapper, records: Sequence[Record]) -> None:
+        self.space.move_to([*self._all_features(mapper, _at_most(records, MAX_OWN_SPACE_IMAGES))])
+
+    def take_supports(self, mapper: Mapper, dataset: Dataset, update_known: bool = False) -> None:
+        """Of the classes that have none, which then are those to learn."""
         new = ~self.bank.filled
-        if self.options.ON_SHOTS and cfg.ADAPT.UPDATE_KNOWN:
+        if update_known:
             new |= new.new_tensor([count > 0 for count in dataset.counts().values()])
         # A known class keeps at least half of its bank.
         room = [self.bank.size - min(n, self.bank.size // 2) for n in self.bank.counts.tolist()]
@@ -286,7 +364,8 @@ class ClassMaps(Detector):
             classes, boxes, valid = self.targets([image])
             tokens = self._unit_tokens(image)
             supports = pool_supports(tokens, boxes[valid], self.options.CONTEXT_SHARE)
-            self.bank.add(supports, classes[valid], image_key(record.get("image_id")))
+            sizes = log_sizes(boxes[valid], tokens.shape[:2], self.options.ANCHOR_SIDE)
+            self.bank.add(supports, sizes, classes[valid], image_key(record.get("image_id")))
         self.learning.copy_(new & self.bank.filled)
 
     def _all_features(self, mapper: Mapper, records: Sequence[Record]) -> Iterator[Tensor]:
@@ -295,6 +374,10 @@ class ClassMaps(Detector):
 
     def _unit_tokens(self, image: Record) -> Tensor:
         return self.space(self.backbone.features_of(image))
+
+
+def _at_most(records: Sequence[Record], count: int) -> Sequence[Record]:
+    return records[:: 1 + (len(records) - 1) // count]
 
 
 def _refine(boxes: Tensor, deltas: Tensor) -> Tensor:

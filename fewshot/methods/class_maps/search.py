@@ -8,12 +8,16 @@ from detectron2.config import CfgNode
 from torch import Tensor
 
 from dape_d2.losses.overlap import iou_and_giou
-from dape_d2.utils.structures import Predictions, cxcywh_to_xyxy
+from dape_d2.utils.structures import Predictions, cxcywh_to_xyxy, xyxy_to_cxcywh
 
 from .encoder import clip_boxes, survivors
+from .evidence import Evidence
+from .refiner import Refiner, cut_crops
 
 # Memory grows with the classes that are decoded together.
 CLASSES_AT_ONCE = 16
+# Each pass of the refiner sees its crops turned another way, so that their errors differ.
+VIEWS = ((False, False, False), (True, False, False), (False, True, True), (True, True, True))
 
 
 class Found(NamedTuple):
@@ -71,3 +75,28 @@ def search_crowds(
 
 def confident(found: Found, options: CfgNode) -> int:
     return int((found.scores >= options.CROWDED_SCORE).sum())
+
+
+def refine(
+    refiner: Refiner, evidence: Evidence, image: Tensor, found: Found, count: int, nms_thresh: float
+) -> Found:
+    """One (3, H, W) image's sorted detections, with the first `count` of them refined."""
+    options, (corners, scores, classes) = evidence.options, (part[0] for part in found)
+    boxes, labels = clip_boxes(xyxy_to_cxcywh(corners[:count])), classes[:count]
+    passes = []
+    for turns in VIEWS[: options.REFINER_PASSES]:
+        cues = evidence.cues(labels[None], boxes[None])
+        refined = refiner(cut_crops(image, boxes), boxes, cues, labels, turns)
+        boxes = clip_boxes(refined.boxes)
+        passes.append((cxcywh_to_xyxy(boxes), refined.logits.sigmoid()))
+    moved, verdicts = (torch.stack(part).mean(0) for part in zip(*passes))
+    share = options.REFINER_SHARE
+    corners = torch.cat([moved.clamp(0, 1), corners[count:]])
+    scores = torch.cat([scores[:count] ** (1 - share) * verdicts**share, scores[count:]])
+    found = Found(corners[None], scores[None], classes[None]).best(len(scores))
+    # Boxes that began apart may have found the same object.
+    boxes = xyxy_to_cxcywh(found.boxes)
+    overlaps = iou_and_giou(boxes[:, :, None], boxes[:, None])[0]
+    overlaps = overlaps * (found.classes[:, :, None] == found.classes[:, None])
+    kept = survivors(overlaps, nms_thresh, options.NMS_ROUNDS)
+    return found._replace(scores=found.scores * kept).best(len(scores))

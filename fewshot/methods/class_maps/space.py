@@ -1,6 +1,7 @@
 """The frozen feature space: its statistics, and the direction in which to look for a class."""
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,20 @@ SAMPLES_PER_IMAGE = 24
 # A sample is averaged with the tokens like it, at this inverse temperature.
 SMOOTHING = 8.0
 KMEANS_ROUNDS = 5
+MAX_OWN_SAMPLES = 16_000
+
+
+class Means(NamedTuple):
+    """
+    Attributes:
+        supports: (..., K, F), each class's mean.
+        counts: (..., K) of how many.
+        shapes: (..., K, 4), the mean and then the standard deviation of their `log_sizes`.
+    """
+
+    supports: Tensor
+    counts: Tensor
+    shapes: Tensor
 
 
 class Prototypes(NamedTuple):
@@ -24,11 +39,13 @@ class Prototypes(NamedTuple):
         probes: (..., K, F). A unit token's product with one is its value in that class's map.
         directions: (..., K, F) unit vectors in the whitened space.
         noise: (..., K), one over the root of the number of supports.
+        shapes: as in `Means`.
     """
 
     probes: Tensor
     directions: Tensor
     noise: Tensor
+    shapes: Tensor
 
     def take(self, classes: Tensor) -> "Prototypes":
         """(B, K, ...) -> those of the (B, W) classes."""
@@ -67,18 +84,18 @@ class FeatureSpace(nn.Module):
         centre = narrow(self.centre)
         return unit(_standardised(features.to(centre)) - centre)
 
-    def prototypes(self, means: Tensor, counts: Tensor) -> Prototypes:
-        """From the (..., K, F) means of (..., K) supports each.
+    def prototypes(self, of: Means) -> Prototypes:
+        """Where to look for each class.
 
         A mean of few supports holds much that is particular to them, so it is drawn towards the
         clusters nearest to it.
         """
-        options, counts = self.options, counts.clamp(min=1)[..., None].to(means)
+        options, counts = self.options, of.counts.clamp(min=1)[..., None].to(of.supports)
         pull, neighbours = (
             options.CLUSTER_WEIGHT / counts,
             min(options.NEIGHBOURS, options.CLUSTERS),
         )
-        means = means @ self.whitener
+        means = of.supports @ self.whitener
         directions = start = unit(means)
         for _ in range(options.NEIGHBOUR_ROUNDS):
             nearest = (directions @ self.clusters.T).topk(neighbours).indices
@@ -87,7 +104,7 @@ class FeatureSpace(nn.Module):
         level = (directions * means).sum(-1, keepdim=True).clamp(min=1e-2)
         level = level / (1 + options.SUPPORT_BIAS / counts)
         probes = options.OBJECT_LEVEL / level * directions @ self.whitener
-        return Prototypes(probes, directions, counts[..., 0].rsqrt())
+        return Prototypes(probes, directions, counts[..., 0].rsqrt(), of.shapes)
 
     def domain_similarity(self, supports: Tensor) -> float:
         """The mean cosine of (n, F) supports with their nearest clusters."""
@@ -108,12 +125,27 @@ class FeatureSpace(nn.Module):
             tokens = self(features)
             own[:] = tokens[torch.randint(len(tokens), (count,), generator=generator)]
             averaged[:] = (SMOOTHING * own @ tokens.T).softmax(-1) @ tokens
-        samples, identity = plain.double(), torch.eye(len(self.centre)).to(self.centre)
-        moments = WHITENING * len(identity) * samples.T @ samples / len(samples) + identity
-        values, vectors = torch.linalg.eigh(moments)
-        self.whitener.copy_(vectors * values.rsqrt() @ vectors.T)
+        self._whiten(plain.double())
         whitened = unit(smooth @ self.whitener)
         self.clusters.copy_(_cluster(whitened, len(self.clusters), generator))
+
+    def move_to(self, images: Sequence[Tensor]) -> None:
+        """Centre and whiten by the (S, F) tokens of a few images. The clusters are dropped.
+
+        Images of one domain share much that sets them apart from others, and that would otherwise
+        make every token resemble every class.
+        """
+        step = math.ceil(sum(map(len, images)) / MAX_OWN_SAMPLES)
+        samples = torch.cat([features[::step] for features in images]).to(self.centre)
+        self.centre.copy_(_standardised(samples).mean(0))
+        self._whiten(self(samples))
+        self.clusters.zero_()
+
+    def _whiten(self, samples: Tensor) -> None:
+        identity = torch.eye(len(self.centre)).to(self.centre)
+        moments = WHITENING * len(identity) * samples.T @ samples / len(samples) + identity
+        values, vectors = torch.linalg.eigh(moments.double())
+        self.whitener.copy_(vectors * values.rsqrt() @ vectors.T)
 
 
 def _standardised(features: Tensor) -> Tensor:

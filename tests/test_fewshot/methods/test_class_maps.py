@@ -24,7 +24,7 @@ from fewshot.methods.class_maps.encoder import survivors
 from fewshot.methods.class_maps.episodes import mirror_and_pad, targets_of_pairs
 from fewshot.methods.class_maps.losses import IgnoreRegions, query_losses, vote_losses
 from fewshot.methods.class_maps.search import Found
-from fewshot.methods.class_maps.space import WHITENING, FeatureSpace
+from fewshot.methods.class_maps.space import WHITENING, FeatureSpace, Means
 from fewshot.methods.class_maps.windows import crop_axis, inside
 
 GRID, BANK_SIZE = (8, 8), 64
@@ -67,11 +67,28 @@ def test_whitening_inverts_the_tokens_second_moment():
     assert np.allclose(space.whitener @ space.whitener, expected, atol=1e-5)
 
 
+def test_a_domains_own_space_tells_apart_what_the_base_space_takes_as_one():
+    space = FeatureSpace(16, config("CLASS_MAPS.CLUSTERS", 4).CLASS_MAPS)
+    space.fit(lambda: torch.eye(16)[:, None].expand(16, 3, 16))
+    domain, (cell, ground) = 10 * torch.randn(16), torch.randn(2, 16)
+    tokens = domain + torch.stack([cell] + [ground] * 4)
+
+    def on_ground():
+        units = space(tokens)
+        probes = space.prototypes(Means(units[:1], torch.tensor([99]), torch.zeros(1, 4))).probes
+        return float(units[1] @ probes[0] / (units[0] @ probes[0]))
+
+    assert on_ground() > 0.9
+    space.move_to([tokens[:2], tokens[2:]])
+    assert on_ground() < 0
+    assert_close(space.centre, F.layer_norm(tokens, (16,)).mean(0))
+
+
 def test_clusters_draw_a_single_support_more_than_a_mean_of_many():
     space = FeatureSpace(2, config("CLASS_MAPS.CLUSTERS", 1).CLASS_MAPS)
     space.clusters[0, 0] = 1
     means = torch.tensor([[0.0, 0.5]] * 2)
-    directions = space.prototypes(means, torch.tensor([1, 50])).directions
+    directions = space.prototypes(Means(means, torch.tensor([1, 50]), torch.zeros(2, 4))).directions
     assert_close(directions, F.normalize(torch.tensor([[2.0, 1.0], [0.04, 1.0]]), dim=1))
 
 
@@ -86,19 +103,21 @@ def test_a_support_is_its_object_less_some_background_even_beside_its_twin():
 
 def test_an_image_is_not_its_own_support_unless_it_is_the_only_one():
     bank = ExemplarBank(2, dim=1, size=BANK_SIZE)
-    bank.add(torch.tensor([[1.0], [3.0], [7.0]]), torch.tensor([0, 0, 1]), source=11)
-    bank.add(torch.tensor([[8.0]]), torch.tensor([0]), source=12)
-    means, counts = bank.draw([[11], [12, 99], [13]], max_shots=0)
+    sizes = torch.tensor([[1.0, 0], [2, 4], [0, 0], [5, 6]])
+    bank.add(torch.tensor([[1.0], [3.0], [7.0]]), sizes[:3], torch.tensor([0, 0, 1]), source=11)
+    bank.add(torch.tensor([[8.0]]), sizes[3:], torch.tensor([0]), source=12)
+    means, counts, shapes = bank.draw([[11], [12, 99], [13]], max_shots=0)
     assert means[..., 0].tolist() == [[8, 7], [2, 7], [4, 7]]
     assert counts.tolist() == [[1, 1], [2, 1], [3, 1]]
+    assert shapes[1, 0].tolist() == [1.5, 2, 0.5, 2]
 
 
 def test_base_training_draws_every_number_of_shots_and_all():
     bank = ExemplarBank(1, dim=1, size=BANK_SIZE)
-    bank.add(torch.ones(20, 1), torch.zeros(20, dtype=torch.int64), source=1)
-    means, counts = bank.draw([[2]] * 500, max_shots=5)
+    bank.add(torch.ones(20, 1), torch.zeros(20, 2), torch.zeros(20, dtype=torch.int64), source=1)
+    means, counts, _ = bank.draw([[2]] * 500, max_shots=5)
     assert set(counts.flatten().tolist()) == {1, 2, 3, 4, 5, 20}
-    assert (means == 1).all()
+    assert_close(means, torch.ones_like(means))
 
 
 def test_supports_come_from_as_many_images_as_possible():
@@ -120,7 +139,7 @@ def test_boxes_follow_their_tokens_through_mirroring_and_padding():
     marked = inside(torch.tensor(LEFT), GRID).view(8, 8, 1).float()
     maps = [marked] * 7 + [torch.zeros(10, 16, 1)]
     targets = Targets(*(x.expand(8, *x.shape[1:]) for x in one_object(LEFT)))
-    tokens, moved = mirror_and_pad(maps, targets)
+    tokens, moved, _ = mirror_and_pad(maps, targets)
     assert len(moved.boxes[:7, 0, 0].unique()) == 2
     assert torch.equal(inside(moved.boxes[:7, 0], (10, 16)), tokens[:7].flatten(1) > 0)
 
@@ -217,5 +236,7 @@ def test_many_queries_are_chosen_as_few_are(model, monkeypatch):
 
 def test_a_full_bank_gives_up_its_oldest_supports():
     bank = ExemplarBank(1, dim=1, size=3)
-    bank.add(torch.arange(5.0)[:, None], torch.zeros(5, dtype=torch.int64), source=1)
+    bank.add(
+        torch.arange(5.0)[:, None], torch.zeros(5, 2), torch.zeros(5, dtype=torch.int64), source=1
+    )
     assert bank.supports.flatten().tolist() == [2, 3, 4]
