@@ -2,15 +2,13 @@
 _BASE_: in-domain.yaml
 ADAPT:
   OWN_SPACE: true
-  # Such images all look somewhat like each of their classes.
-  DOUBT_LEVEL: 0.3
   MOSAIC_MEGAPIXELS: 10.0
   MOSAIC_TURNS: 0.7
   ITER_PER_BOX: 0
   EPOCHS: 4
-  MIN_ITER: 200
+  MIN_ITER: 250
   MAX_ITER: 0
   IMS_PER_BATCH: 2
   WAYS: 3
   BASE_LR: 0.0006
-  LR_FACTORS: [[filters, 4.0]]
+  LR_FACTORS: [[refiner.filters, 20.0], [filters, 4.0], [refiner, 2.0]]

@@ -124,7 +124,7 @@ class Detector(nn.Module, metaclass=_LoadsFolder):
     @classmethod
     def reads_pixels(cls, cfg: CfgNode) -> bool:
         """Whether it needs the image even where the backbone's features are cached."""
-        return cls.makes_masks
+        return False
 
     @property
     def device(self) -> torch.device:

@@ -36,6 +36,8 @@ def as_objects(datasets: Iterable[Dataset]) -> Dataset:
 
 
 class _EdgesAlone(ClassMaps):
+    optional_parts = ("refiner", "geometry", "bank.sizes")
+
     def before_training(self, cfg: CfgNode, dataset: Dataset) -> None:
         """It needs no supports."""
 

@@ -11,6 +11,7 @@ from detectron2.modeling import build_model
 from filelock import FileLock
 
 from dape_d2.config import with_classes
+from dape_d2.config.checks import require_positive
 from dape_d2.data.dataset import Dataset
 from dape_d2.data.formats import read_data
 from dape_d2.data.loader import annotated
@@ -40,6 +41,7 @@ def pretrain(data: Sequence[str | Path], out: Path, overrides: Sequence[str] = (
     """
     edges, cfg, general = (load_config(name, overrides, METHOD.presets) for name in CONFIGS)
     cfg.MODEL.WEIGHTS = cfg.MODEL.WEIGHTS or str(GENERAL_HEAD)
+    require_positive(cfg, *(f"PRETRAIN.{key}" for key in cfg.PRETRAIN))
     datasets = [*map(_read, data)]
     out.mkdir(parents=True, exist_ok=True)
     with FileLock(out / "lock"):

@@ -148,6 +148,8 @@ def _plan(
     recipe = recipe_for(known or in_domain, start, dataset)
     logger.info("Training by %s", recipe)
     cfg = load_config(recipe, settings)
+    if not cfg.CLASS_MAPS.REFINER:
+        cfg.ADAPT.LR_FACTORS = [pair for pair in cfg.ADAPT.LR_FACTORS if "refiner" not in pair[0]]
     effort.scale_work(cfg, overrides[::2], has_tiles(known or cfg, dataset))
     if known is None:
         return cfg, start

@@ -21,8 +21,6 @@ class Effort(NamedTuple):
     work: int
 
     def scale_work(self, cfg: CfgNode, overridden: Sequence[str], tiled: bool) -> None:
-        if not self.work:
-            cfg.ADAPT.SELF_LABEL_SCORE = 0.0
         for key in WORK:
             # Only mosaics show a tiled image's objects at their size.
             needed = tiled and key == "MOSAIC_MEGAPIXELS" and not self.work

@@ -14,7 +14,7 @@ from dape_d2.data.formats.voc import VOC_CLASSES
 from dape_d2.engine.inference import evaluate
 from dape_d2.evaluation import voc07_average_precision
 from dape_d2.weights import load_weights, read_weights, save_model
-from fewshot.config import load_model_config, method_config
+from fewshot.config import load_config, load_model_config, method_config
 from fewshot.heads import FOLDER, GENERAL_HEAD, shipped_head
 from fewshot.pipeline.keys import same_base_recipe
 from fewshot.pipeline.leaks import refuse_leaked_classes
@@ -22,9 +22,7 @@ from fewshot.pipeline.sweep import Sweep
 from fewshot.protocol.demo import NOVEL
 from fewshot.protocol.voc import SPLITS
 
-HEADS = {GENERAL_HEAD: VOC_CLASSES} | {
-    FOLDER / f"voc07_split{number}": split.base for number, split in SPLITS.items()
-}
+HEADS = {FOLDER / f"voc07_split{number}": split.base for number, split in SPLITS.items()}
 
 
 @pytest.mark.parametrize("head", HEADS, ids=lambda head: head.name)
@@ -37,6 +35,16 @@ def test_a_head_is_small_knows_only_its_classes_and_follows_the_recipe(head):
     stored, recipe = load_model_config(head), method_config("class-maps", "lite")
     assert same_base_recipe(recipe, stored)
     assert "/" not in (head / "config.yaml").read_text()
+
+
+def test_the_general_head_is_small_detects_vocs_classes_and_names_all_that_it_saw():
+    weights = read_weights(GENERAL_HEAD)
+    assert (GENERAL_HEAD / "model.safetensors").stat().st_size <= 8e6
+    assert set(weights.classes) == set(VOC_CLASSES) < set(weights.trained_on)
+    assert "zebra" in weights.trained_on
+    assert len(weights.training_images) > 10_000
+    assert same_base_recipe(load_config("adapt/general.yaml"), load_model_config(GENERAL_HEAD))
+    assert "/" not in (GENERAL_HEAD / "config.yaml").read_text()
 
 
 @pytest.mark.parametrize(
@@ -83,7 +91,7 @@ def test_heads_are_refused_wherever_their_classes_are_novel():
     with pytest.raises(DapeError, match=r"\['aeroplane', 'bottle', 'horse'\]"):
         refuse_leaked_classes(shipped_head("voc07", 1), SPLITS[2].novel, 1)
     with pytest.raises(DapeError, match=r"\['airplane', 'dining table'\]"):
-        refuse_leaked_classes(GENERAL_HEAD, ["airplane", "zebra", "dining table"], 1)
+        refuse_leaked_classes(GENERAL_HEAD, ["airplane", "okapi", "dining table"], 1)
 
 
 def test_a_class_that_a_model_has_dropped_still_counts_as_seen(tmp_path):

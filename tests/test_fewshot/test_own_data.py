@@ -195,7 +195,7 @@ def test_no_effort_takes_no_step_and_high_effort_takes_more(shapes, data, option
 
 
 def test_a_start_without_a_refiner_gets_no_untrained_one(data, options, tmp_path):
-    parts = ["CLASS_MAPS.GEOMETRY", "False", "CLASS_MAPS.REFINER", "False"]
+    parts = ["CLASS_MAPS.REFINER", "False"]
     fewshot.adapt(data, 2, overrides=[*options, *parts], out=tmp_path / "plain")
     pairs = zip(options[::2], options[1::2])
     rest = [word for pair in pairs if pair[0] not in parts for word in pair]
@@ -203,7 +203,7 @@ def test_a_start_without_a_refiner_gets_no_untrained_one(data, options, tmp_path
     model = fewshot.adapt(
         data, 2, overrides=[*rest, "MODEL.WEIGHTS", str(tmp_path / "plain")]
     ).model
-    assert (model.refiner, model.geometry) == (None, None)
+    assert model.refiner is None
 
 
 def test_mistakes_are_named_before_any_training(shapes, data, tmp_path):

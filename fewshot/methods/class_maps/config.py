@@ -3,6 +3,7 @@
 from detectron2.config import CfgNode
 
 from dape_d2.config.checks import numbers, require_lists, require_not_negative, require_positive
+from dape_d2.utils.errors import DapeError
 
 from ..supports import EPISODE_KEYS, add_episode_config
 
@@ -49,10 +50,6 @@ def add_class_maps_config(cfg: CfgNode) -> None:
     # Centre and whiten the tokens by the shots' images, not by the base model's.
     adapt.OWN_SPACE = False
 
-    # If positive, what reaches this score in the shots' images, after this many steps on those
-    # alone, is learned as if it were labelled.
-    adapt.SELF_LABEL_SCORE = 0.0
-    adapt.SELF_LABEL_ITER = 0
     # For `dape adapt`: none, normal or high.
     adapt.EFFORT = "normal"
 
@@ -82,10 +79,10 @@ def add_class_maps_config(cfg: CfgNode) -> None:
     # The crops of each image that it learns from in a step.
     maps.TRAINING_CROPS = 24
     # It looks at an image's best boxes, at least this many, and at each this often (up to 4).
-    maps.REFINED_BOXES = 80
-    maps.REFINER_PASSES = 2
+    maps.REFINED_BOXES = 50
+    maps.REFINER_PASSES = 4
     # Its weight in the geometric mean of the two stages' scores.
-    maps.REFINER_SHARE = 0.5
+    maps.REFINER_SHARE = 0.6
 
     # Models of format version 1 do not hold the rest, so a new default needs a migration.
     # A prototype is drawn towards this many clusters, this many times.
@@ -130,6 +127,9 @@ def check_model_config(cfg: CfgNode) -> None:
     sizes = ("CROP_SCALE", "CONTENT_SIGMA", "ANCHOR_SIDE", "OBJECT_LEVEL")
     require_positive(cfg, *EPISODE_KEYS, "META.TEST_WAYS")
     require_positive(cfg, *(f"CLASS_MAPS.{key}" for key in (*counts, *sizes)))
+    require_positive(cfg, "CLASS_MAPS.TRAINING_CROPS", "CLASS_MAPS.REFINED_BOXES")
     require_not_negative(cfg, "CLASS_MAPS")
+    if not (1 <= cfg.CLASS_MAPS.REFINER_PASSES <= 4 and cfg.CLASS_MAPS.REFINER_SHARE < 1):
+        raise DapeError("CLASS_MAPS.REFINER_PASSES must be 1 to 4, and REFINER_SHARE below 1.")
     for key, count in (("CLASS_MAPS.MAP_GAINS", 8), ("CLASS_MAPS.CROP_GAINS", 3)):
         require_lists(cfg, {key: numbers(count)})

@@ -126,3 +126,12 @@ def refiner_losses(
         "loss_edges": 0.5 * (weights * entropy).sum(),
         "loss_giou_refined": 2 * (weights * (1 - iou_and_giou(refined.boxes, wanted)[1])).sum(),
     }
+
+
+def rivalry_loss(
+    refined: Refined, starts: Tensor, targets: Targets, classes: Tensor, learning: Tensor
+) -> Tensor:
+    """A crop of an object of its (N,) class also teaches that it is of no other that is learned."""
+    logits = refined.by_class.masked_fill(~learning, -torch.inf)
+    on_object = _overlaps(starts, targets).amax(1).flatten() > 0.5
+    return (on_object * F.cross_entropy(logits, classes, reduction="none")).mean()

@@ -8,14 +8,12 @@ from detectron2.config import CfgNode
 from dape_d2.config.checks import require_choice, require_not_negative, require_positive
 from dape_d2.data.dataset import Dataset
 from dape_d2.data.loader import NEGATIVE
-from dape_d2.engine.trainer import MODEL_FOLDER
 from dape_d2.utils.errors import DapeError
 from dape_d2.weights import read_manifest
 
 from ..finetune import Finetune
 from .config import add_class_maps_config
 from .mosaics import with_mosaics
-from .self_labels import with_self_labels
 
 
 class ClassMapsMethod(Finetune):
@@ -37,20 +35,9 @@ class ClassMapsMethod(Finetune):
             cfg.SOLVER.WEIGHT_DECAY = 0.0
             if not cfg.ADAPT.UPDATE_KNOWN:
                 shots = _of_new_classes(shots, base_model)
-        elif cfg.ADAPT.SELF_LABEL_SCORE:
-            shots = self._self_labelled(cfg, base_model, shots)
         features = Path(cfg.OUTPUT_DIR, "features")
         super().adapt(cfg, base_model, with_mosaics(shots, cfg, features))
         shutil.rmtree(features, ignore_errors=True)
-
-    def _self_labelled(self, cfg: CfgNode, base_model: Path, shots: Dataset) -> Dataset:
-        """The shots with what a first, brief adaptation finds beside them."""
-        cfg = cfg.clone()
-        cfg.OUTPUT_DIR = str(Path(cfg.OUTPUT_DIR, "first"))
-        cfg.ADAPT.update(EPOCHS=0, ITER_PER_BOX=0, MIN_ITER=cfg.ADAPT.SELF_LABEL_ITER)
-        super().adapt(cfg, base_model, shots)
-        cfg.MODEL.FOLDER = str(Path(cfg.OUTPUT_DIR, MODEL_FOLDER))
-        return with_self_labels(shots, cfg, cfg.ADAPT.SELF_LABEL_SCORE)
 
 
 def _of_new_classes(shots: Dataset, base_model: Path) -> Dataset:

@@ -40,7 +40,7 @@ from .episodes import (
 )
 from .evidence import Evidence, crop_channels
 from .geometry import Geometry, log_sizes
-from .losses import IgnoreRegions, query_losses, refiner_losses, vote_losses
+from .losses import IgnoreRegions, query_losses, refiner_losses, rivalry_loss, vote_losses
 from .refiner import Refiner
 from .search import Found, confident, merge_queries, refine, search_crowds
 from .space import FeatureSpace, Prototypes
@@ -74,7 +74,7 @@ class ClassMaps(Detector):
     test_keys = TEST_KEYS
     renamed = RENAMED
     former_defaults = FORMER_DEFAULTS
-    optional_parts = ("refiner", "geometry", "bank.sizes")
+    optional_parts: tuple[str, ...] = ("refiner",)
     learns_without_steps = True
     unread_keys = (
         *(f"MODEL.DAPE.{key}" for key in ("SQS", "ONE_TO_MANY", "NMS_THRESH", "POOLED_CLASSIFIER")),
@@ -252,9 +252,9 @@ class ClassMaps(Detector):
             refined = self.refiner(crops, starts, cues, labels.flatten(), draw_turns())
         starts, pairs = starts[:, None], pairs.flatten()
         trusted = ignored.take(pairs).trusted_boxes(starts, evidence.grid) if ignored else 1
-        return losses | refiner_losses(
-            refined, starts, Targets(*(x[pairs] for x in asked)), trusted
-        )
+        asked = Targets(*(x[pairs] for x in asked))
+        rivalry = rivalry_loss(refined, starts, asked, labels.flatten(), self.learning)
+        return losses | refiner_losses(refined, starts, asked, trusted) | {"loss_rivals": rivalry}
 
     def detect(self, inputs: Batch) -> list[Instances]:
         features = [self.backbone.features_of(image).to(self.device) for image in inputs]

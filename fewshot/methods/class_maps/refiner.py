@@ -26,11 +26,13 @@ class Refined(NamedTuple):
         boxes: (N, 4).
         logits: (N,) of their scores.
         edges: (N, 4, BINS) log-probabilities of where x0, y0, x1 and y1 lie in the crop.
+        by_class: (N, K), each class's own term of the logit.
     """
 
     boxes: Tensor
     logits: Tensor
     edges: Tensor
+    by_class: Tensor
 
 
 def cut_crops(image: Tensor, boxes: Tensor) -> Tensor:
@@ -112,9 +114,9 @@ class Refiner(nn.Module):
         mean = (edges.exp() * positions).sum(-1)
         doubt = (edges.exp() * (positions - mean[..., None]).abs()).sum(-1).detach()
         verdict = self.verdict(torch.cat([code, 40 * doubt - 1], dim=1))
-        logits = self.score(verdict)[:, 0]
+        logits, by_class = self.score(verdict)[:, 0], widen(verdict @ self.filters.T)
         if classes is not None:
-            logits = logits + (verdict * self.filters[classes]).sum(-1)
+            logits = logits + by_class.gather(1, classes[:, None])[:, 0]
 
         x0, y0, x1, y1 = (edges[:, [1, 0, 3, 2]] if turns[2] else edges).unbind(1)
         x0, x1 = (x1.flip(1), x0.flip(1)) if turns[0] else (x0, x1)
@@ -123,7 +125,7 @@ class Refiner(nn.Module):
         found = xyxy_to_cxcywh((edges.exp() * positions).sum(-1))
         centres = boxes[:, :2] + CROP_SCALE * boxes[:, 2:] * (found[:, :2] - 0.5)
         sides = CROP_SCALE * boxes[:, 2:] * found[:, 2:].clamp(min=2 / BINS)
-        return Refined(torch.cat([centres, sides], dim=1), widen(logits), edges)
+        return Refined(torch.cat([centres, sides], dim=1), widen(logits), edges, by_class)
 
     def _read(self, crops: Tensor, cues: Tensor | None) -> tuple[Tensor, Tensor]:
         """The (N, 4, BINS) log-probabilities, and a (N, CODE_DIM) summary of each crop."""

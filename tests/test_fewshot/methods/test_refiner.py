@@ -3,7 +3,6 @@ import itertools
 import pytest
 import torch
 from builders import SMALL_MAPS, config, image_input, random_boxes, random_model
-from detectron2.structures import Boxes, Instances
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
@@ -13,9 +12,15 @@ from dape_d2.losses.overlap import iou_and_giou
 from dape_d2.utils.structures import Predictions, Targets, cxcywh_to_xyxy
 from dape_d2.weights import load_weights, save_model
 from fewshot.methods.class_maps.episodes import boxes_to_refine, loosen, mirror_and_pad
-from fewshot.methods.class_maps.losses import refiner_losses
-from fewshot.methods.class_maps.refiner import BINS, CROP_SCALE, CROP_SIDE, Refiner, cut_crops
-from fewshot.methods.class_maps.self_labels import new_objects
+from fewshot.methods.class_maps.losses import refiner_losses, rivalry_loss
+from fewshot.methods.class_maps.refiner import (
+    BINS,
+    CROP_SCALE,
+    CROP_SIDE,
+    Refined,
+    Refiner,
+    cut_crops,
+)
 
 # Off the middle and not square, so that every turn shows.
 OBJECT = torch.tensor([[0.4, 0.6, 0.3, 0.15]])
@@ -104,6 +109,7 @@ def test_a_model_without_geometry_is_unchanged_by_gaining_it(shapes, tmp_path):
             model.geometry = type(model.geometry)(
                 cfg.CLASS_MAPS.STEM_DIM, cfg.MODEL.DAPE.HIDDEN_DIM
             )
+            model.optional_parts = ("geometry", "bank.sizes")
             load_weights(model, tmp_path, for_training=True)
         with torch.no_grad():
             model.before_training(cfg, shapes)
@@ -114,15 +120,11 @@ def test_a_model_without_geometry_is_unchanged_by_gaining_it(shapes, tmp_path):
     assert_close(found[1].scores, found[0].scores)
 
 
-def test_only_objects_without_a_box_get_one():
-    truth = Instances((99, 99), gt_boxes=Boxes([[0.0, 0, 20, 20]]), gt_classes=torch.tensor([0]))
-    cases = [
-        ([1, 1, 21, 21], 1, False),  # the labelled object, taken for another class
-        ([2, 2, 8, 8], 0, False),  # a part of it
-        ([12, 12, 18, 18], 2, True),  # another class within it
-        ([50, 50, 70, 70], 0, True),
-        ([51, 51, 70, 70], 1, False),  # the same again
-    ]
-    boxes, classes, new = map(torch.tensor, zip(*cases))
-    found = Instances((99, 99), pred_boxes=Boxes(boxes.float()), pred_classes=classes)
-    assert new_objects(found, truth).pred_boxes.tensor.tolist() == boxes[new].tolist()
+def test_rivalry_teaches_only_the_classes_that_are_learned():
+    by_class = torch.zeros(2, 3, requires_grad=True)
+    refined = Refined(None, None, None, by_class)
+    starts = torch.stack([OBJECT, torch.tensor([[0.9, 0.1, 0.1, 0.1]])])
+    truth = Targets(torch.zeros(2, 1), OBJECT.expand(2, 1, 4), torch.ones(2, 1).bool())
+    learning = torch.tensor([False, True, True])
+    rivalry_loss(refined, starts, truth, torch.tensor([1, 1]), learning).backward()
+    assert by_class.grad.tolist() == [[0, -0.25, 0.25], [0, 0, 0]]
