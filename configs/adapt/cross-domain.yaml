@@ -1,5 +1,8 @@
 # `dape adapt` on other kinds of image, or on many boxes: the whole head is trained.
 _BASE_: in-domain.yaml
+CLASS_MAPS:
+  # The tokens tell less of such objects, and the refiner is trained on them.
+  DECODER_ERROR: 0.8
 ADAPT:
   OWN_SPACE: true
   MOSAIC_MEGAPIXELS: 10.0

@@ -23,7 +23,7 @@ from dape_d2.utils.files import atomic_path
 from dape_d2.utils.progress import track
 
 from . import sprites
-from .textures import Colour, Size, colour, draw_lines, log_uniform, mottled, photo, to_image
+from .textures import Colour, Size, colour, draw_lines, log_uniform, mottled, photo, pick, to_image
 
 SIZES = ((392, 294), (336, 336))
 MAX_OBJECTS_A_CLASS = 30
@@ -101,25 +101,25 @@ class World:
     def __init__(self, seed: Sequence[int], materials: Materials) -> None:
         self.seed, self.materials = seed, materials
         rng = np.random.default_rng(seed)
-        self.size = SIZES[rng.integers(len(SIZES))]
+        self.size = pick(rng, SIZES)
         self.is_page = rng.random() < PAGE_SHARE
         self.tint: Colour = tuple(rng.integers(235, 256, 3)) if self.is_page else colour(rng)
         self.depth, self.roughness = log_uniform(rng, 2, 45), rng.uniform(0.4, 1.2)
-        self.photo_share = rng.choice([0, 0, 0.4, 1, 1, 1]) * bool(materials.photos)
+        self.photo_share = pick(rng, [0, 0, 0.4, 1, 1, 1]) * bool(materials.photos)
         self.lines = (
             colour(rng),
             int(rng.integers(1, 12)),
-            int(rng.choice([0, 0, 0, 0, 0, 4, 15])),
+            pick(rng, [0, 0, 0, 0, 0, 4, 15]),
         )
-        self.saturation = rng.choice([0, 0.5, 1, 1, 1])
-        self.blur, self.noise = rng.choice([0, 0.4, 0.7, 1.2]), log_uniform(rng, 0.5, 8)
+        self.saturation = pick(rng, [0, 0.5, 1, 1, 1])
+        self.blur, self.noise = pick(rng, [0, 0.4, 0.7, 1.2]), log_uniform(rng, 0.5, 8)
         if self.is_page:
             self.kinds = [self._block(rng, family) for family in range(4)]
         else:
             count, twins = int(rng.integers(2, 5)), rng.random() < 0.25
             shapes = rng.integers(2**31, size=1 if twins else count)
-            self.kinds = [self._thing(rng, shape, count) for shape in np.resize(shapes, count)]
-        self.clutter = self._thing(rng, rng.integers(2**31), 1) if rng.random() < 0.5 else None
+            self.kinds = [self._thing(rng, int(shape), count) for shape in np.resize(shapes, count)]
+        self.clutter = self._thing(rng, int(rng.integers(2**31)), 1) if rng.random() < 0.5 else None
 
     def _block(self, rng: Generator, family: int) -> _Kind:
         ink = tuple(rng.integers(60, size=3).tolist())
@@ -130,10 +130,10 @@ class World:
     def _thing(self, rng: Generator, shape_seed: int, classes: int) -> _Kind:
         shape, cut_outs = np.random.default_rng(shape_seed), self.materials.cut_outs
         side, aspect = log_uniform(shape, 12, 105), np.exp(shape.normal(0, 0.25))
-        spread, degrees = shape.uniform(0.05, 0.4), shape.choice([0, 15, 40, 180])
+        spread, degrees = shape.uniform(0.05, 0.4), pick(shape, [0, 15, 40, 180])
         family = shape.random()
         if family < 0.4 and cut_outs:
-            sprite = sprites.cut_out(rng, cut_outs[shape.integers(len(cut_outs))])
+            sprite = sprites.cut_out(rng, pick(shape, cut_outs))
         elif family < 0.82:
             sprite = sprites.solid(shape, rng, self.materials.photos, self.tint)
         else:
@@ -141,7 +141,7 @@ class World:
         covered = log_uniform(rng, 0.15, 1) * np.prod(self.size) / classes
         count = min(covered / side**2, log_uniform(rng, 4, MAX_OBJECTS_A_CLASS))
         size = side * np.array([aspect, 1 / aspect])
-        return _Kind(sprite, size, spread, degrees, count, rng.choice([0, 0.4, 0.8]))
+        return _Kind(sprite, size, spread, degrees, count, pick(rng, [0, 0.4, 0.8]))
 
     def scene(self, index: int) -> tuple[Image.Image, list[Record]]:
         """An image and its annotations. A box holds what is visible of its object."""
@@ -158,7 +158,7 @@ class World:
                 if canvas.put(sprite, label, canvas.spot(rng, sprite, label, kind), self.is_page):
                     break
         image = ImageEnhance.Color(canvas.image).enhance(self.saturation)
-        image = image.filter(ImageFilter.GaussianBlur(0 if self.is_page else float(self.blur)))
+        image = image.filter(ImageFilter.GaussianBlur(0 if self.is_page else self.blur))
         noise = self.noise * rng.standard_normal((*self.size[::-1], 1), np.float32)
         gain = np.float32(np.exp(rng.normal(0, 0.03 if self.is_page else 0.12)))
         return to_image(gain * np.asarray(image) + noise), canvas.annotations()
@@ -191,7 +191,7 @@ class _Canvas:
         if others and rng.random() < kind.gathering:
             angle = rng.uniform(0, 2 * np.pi)
             step = rng.uniform(0.5, 1) * size * (np.cos(angle), np.sin(angle))
-            centre = others[rng.integers(len(others))] + step
+            centre = pick(rng, others) + step
         return (centre - size / 2).round().astype(int)
 
     def put(self, sprite: Image.Image, label: int, corner: np.ndarray, apart: bool) -> bool:

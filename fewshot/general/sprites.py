@@ -10,18 +10,17 @@ from PIL import Image, ImageChops, ImageDraw, ImageFilter, ImageOps
 
 from dape_d2.data.dataset import Record
 
-from .textures import Colour, Size, colour, font, log_uniform, mottled, photo, to_image, words
+from .textures import Colour, Size, colour, font, log_uniform, mottled, photo, pick, to_image, words
 
 # From the random stream of an image, and the (width, height) before any turn.
 Sprite = Callable[[Generator, Size], Image.Image]
 SIDE = 96
+OUTLINES = {"disc": 0.25, "blob": 0.3, "box": 0.15, "polygon": 0.1, "limbs": 0.2}
 
 
 def _outline(style: Generator) -> Callable[[Generator], Image.Image]:
     """Masks of one family of shapes: discs, blobs, polygons, rings, or bodies with limbs."""
-    family = style.choice(
-        ["disc", "blob", "box", "polygon", "limbs"], p=[0.25, 0.3, 0.15, 0.1, 0.2]
-    )
+    family = str(style.choice([*OUTLINES], p=[*OUTLINES.values()]))
     corners = {"box": 4, "polygon": int(style.integers(3, 9))}.get(family, 40)
     angles = 2 * np.pi * (np.arange(corners) + 0.5) / corners
     waves = np.arange(2, 9)[:, None]
@@ -82,7 +81,7 @@ def solid(shape: Generator, style: Generator, photos: Sequence[Record], base: Co
 def mark(style: Generator) -> Sprite:
     """Stains, holes and scratches, through which the ground shows."""
     outline, strokes = _outline(style), int(style.choice([0, 0, 0, 1, 3]))
-    ink = [(0, 0, 0), (255, 255, 255), colour(style)][style.integers(3)]
+    ink = pick(style, [(0, 0, 0), (255, 255, 255), colour(style)])
     opacity, softness = style.uniform(0.35, 0.9), log_uniform(style, 0.5, 5)
     width, grain = int(style.integers(2, 9)), style.uniform(0, 70)
 
@@ -108,7 +107,7 @@ def cut_out(style: Generator, objects: Sequence[Image.Image]) -> Sprite:
     order = [*(style.permutation(3) if style.random() < 0.4 else range(3)), 3]
 
     def draw(rng: Generator, size: Size) -> Image.Image:
-        image = objects[rng.choice(chosen)]
+        image = objects[int(rng.choice(chosen))]
         zoom = np.sqrt(np.prod(size) / np.prod(image.size)) * np.exp(rng.normal(0, 0.08, 2))
         image = image.resize((zoom * image.size).clip(2).astype(int).tolist())
         gains = np.append(np.exp(rng.normal(0, 0.15) + rng.normal(0, 0.04, 3)), 1)

@@ -16,6 +16,10 @@ Size = tuple[int, int]
 Colour = tuple[int, ...]
 
 
+def pick[T](rng: Generator, options: Sequence[T]) -> T:
+    return options[int(rng.integers(len(options)))]
+
+
 def log_uniform(rng: Generator, low: float, high: float) -> float:
     return float(np.exp(rng.uniform(np.log(low), np.log(high))))
 
@@ -40,12 +44,12 @@ def clouds(rng: Generator, size: Size, roughness: float) -> np.ndarray:
 
 
 def mottled(rng: Generator, size: Size, tint: Colour, depth: float, rough: float) -> Image.Image:
-    return to_image(np.float32(tint) + depth * clouds(rng, size, rough)[..., None])
+    return to_image(np.array(tint, np.float32) + depth * clouds(rng, size, rough)[..., None])
 
 
 def photo(rng: Generator, size: Size, photos: Sequence[Record], share: float) -> Image.Image:
     """A part of one of the photos, `share` of its side across."""
-    image = Image.fromarray(read_image(photos[rng.integers(len(photos))]))
+    image = Image.fromarray(read_image(pick(rng, photos)))
     extent = share * np.array(image.size)
     start = rng.random(2) * (image.size - extent)
     return image.resize(size, Image.Resampling.BILINEAR, (*start, *(start + extent)))

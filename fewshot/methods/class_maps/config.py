@@ -12,7 +12,10 @@ TEST_KEYS = (
     "META.TEST_WAYS",
     *(f"CLASS_MAPS.{key}" for key in ("FIXED_LIMITS", "VOTING_IOU", "PRESENCE_LEVEL")),
     *(f"CLASS_MAPS.{key}" for key in ("CROWDED_SHARE", "CROWDED_SCORE")),
-    *(f"CLASS_MAPS.{key}" for key in ("REFINED_BOXES", "REFINER_PASSES", "REFINER_SHARE")),
+    *(
+        f"CLASS_MAPS.{key}"
+        for key in ("REFINED_BOXES", "REFINER_PASSES", "REFINER_SHARE", "DECODER_ERROR")
+    ),
 )
 # From format version 1.
 RENAMED = {
@@ -83,6 +86,8 @@ def add_class_maps_config(cfg: CfgNode) -> None:
     maps.REFINER_PASSES = 4
     # Its weight in the geometric mean of the two stages' scores.
     maps.REFINER_SHARE = 0.6
+    # In tokens. Where it doubts an edge this much, it counts as much as the decoder.
+    maps.DECODER_ERROR = 0.35
 
     # Models of format version 1 do not hold the rest, so a new default needs a migration.
     # A prototype is drawn towards this many clusters, this many times.
@@ -127,7 +132,9 @@ def check_model_config(cfg: CfgNode) -> None:
     sizes = ("CROP_SCALE", "CONTENT_SIGMA", "ANCHOR_SIDE", "OBJECT_LEVEL")
     require_positive(cfg, *EPISODE_KEYS, "META.TEST_WAYS")
     require_positive(cfg, *(f"CLASS_MAPS.{key}" for key in (*counts, *sizes)))
-    require_positive(cfg, "CLASS_MAPS.TRAINING_CROPS", "CLASS_MAPS.REFINED_BOXES")
+    require_positive(
+        cfg, "CLASS_MAPS.TRAINING_CROPS", "CLASS_MAPS.REFINED_BOXES", "CLASS_MAPS.DECODER_ERROR"
+    )
     require_not_negative(cfg, "CLASS_MAPS")
     if not (1 <= cfg.CLASS_MAPS.REFINER_PASSES <= 4 and cfg.CLASS_MAPS.REFINER_SHARE < 1):
         raise DapeError("CLASS_MAPS.REFINER_PASSES must be 1 to 4, and REFINER_SHARE below 1.")

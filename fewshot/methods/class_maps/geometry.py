@@ -1,12 +1,14 @@
 """What the sizes of a class's supports say about its other objects."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
 from dape_d2.modeling.layers import MLP
 
 
-def log_sizes(boxes: Tensor, grid: tuple[int, int], unit_side: float) -> Tensor:
+def log_sizes(boxes: Tensor, grid: Sequence[int], unit_side: float) -> Tensor:
     """The (..., 2) log widths and heights of normalised cxcywh boxes, in `unit_side` tokens."""
     return (torch.stack([boxes[..., 2] * grid[1], boxes[..., 3] * grid[0]], -1) / unit_side).log()
 

@@ -183,7 +183,8 @@ class ClassMaps(Detector):
         """Detect the (B, W) classes, with further queries at any (P, n, 4) `extra` boxes."""
         (height, width), encoder = evidence.grid, self.encoder
         read = encoder.read_tokens(evidence.tokens, classes, gates)
-        shapes, anchor_scale = evidence.prototypes.take(classes).shapes.flatten(0, 1), 1
+        shapes = evidence.prototypes.take(classes).shapes.flatten(0, 1)
+        anchor_scale: Tensor | int = 1
         if self.geometry:
             read = read + self.geometry.for_encoder(shapes).view(*classes.shape, 1, -1)
             anchor_scale = widen(self.geometry.for_anchors(shapes)).exp()[:, None]

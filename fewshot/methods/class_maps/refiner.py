@@ -50,6 +50,12 @@ def cut_crops(image: Tensor, boxes: Tensor) -> Tensor:
     return torch.cat([colours, torch.maximum(across[:, :, None], down[..., None])], dim=1)
 
 
+def edge_doubts(edges: Tensor) -> Tensor:
+    """(N, 4) mean absolute deviations of `Refined.edges`, as shares of the crop's side."""
+    positions, chances = (torch.arange(BINS).to(edges) + 0.5) / BINS, edges.detach().exp()
+    return (chances * (positions - (chances * positions).sum(-1, keepdim=True)).abs()).sum(-1)
+
+
 def in_crops(corners: Tensor, boxes: Tensor) -> Tensor:
     """(N, 4) xyxy corners, from the image's coordinates to those of the crops of `boxes`."""
     return (corners - boxes[:, :2].repeat(1, 2)) / (CROP_SCALE * boxes[:, 2:].repeat(1, 2)) + 0.5
@@ -110,10 +116,7 @@ class Refiner(nn.Module):
             return x.mT if turns[2] else x
 
         edges, code = self._read(turned(crops), None if cues is None else turned(cues))
-        positions = (torch.arange(BINS).to(boxes) + 0.5) / BINS
-        mean = (edges.exp() * positions).sum(-1)
-        doubt = (edges.exp() * (positions - mean[..., None]).abs()).sum(-1).detach()
-        verdict = self.verdict(torch.cat([code, 40 * doubt - 1], dim=1))
+        verdict = self.verdict(torch.cat([code, 40 * edge_doubts(edges) - 1], dim=1))
         logits, by_class = self.score(verdict)[:, 0], widen(verdict @ self.filters.T)
         if classes is not None:
             logits = logits + by_class.gather(1, classes[:, None])[:, 0]
@@ -122,6 +125,7 @@ class Refiner(nn.Module):
         x0, x1 = (x1.flip(1), x0.flip(1)) if turns[0] else (x0, x1)
         y0, y1 = (y1.flip(1), y0.flip(1)) if turns[1] else (y0, y1)
         edges = torch.stack([x0, y0, x1, y1], dim=1)
+        positions = (torch.arange(BINS).to(boxes) + 0.5) / BINS
         found = xyxy_to_cxcywh((edges.exp() * positions).sum(-1))
         centres = boxes[:, :2] + CROP_SCALE * boxes[:, 2:] * (found[:, :2] - 0.5)
         sides = CROP_SCALE * boxes[:, 2:] * found[:, 2:].clamp(min=2 / BINS)

@@ -12,7 +12,8 @@ from dape_d2.utils.structures import Predictions, cxcywh_to_xyxy, xyxy_to_cxcywh
 
 from .encoder import clip_boxes, survivors
 from .evidence import Evidence
-from .refiner import Refiner, cut_crops
+from .geometry import log_sizes
+from .refiner import CROP_SCALE, Refiner, cut_crops, edge_doubts
 
 # Memory grows with the classes that are decoded together.
 CLASSES_AT_ONCE = 16
@@ -87,11 +88,16 @@ def refine(
     for turns in VIEWS[: options.REFINER_PASSES]:
         cues = evidence.cues(labels[None], boxes[None])
         refined = refiner(cut_crops(image, boxes), boxes, cues, labels, turns)
-        boxes = clip_boxes(refined.boxes)
-        passes.append((cxcywh_to_xyxy(boxes), refined.logits.sigmoid()))
-    moved, verdicts = (torch.stack(part).mean(0) for part in zip(*passes))
-    share = options.REFINER_SHARE
-    corners = torch.cat([moved.clamp(0, 1), corners[count:]])
+        sides = log_sizes(boxes, evidence.grid, options.DECODER_ERROR).exp().repeat(1, 2)
+        doubts, boxes = CROP_SCALE * sides * edge_doubts(refined.edges), clip_boxes(refined.boxes)
+        passes.append((cxcywh_to_xyxy(boxes), refined.logits.sigmoid(), doubts))
+    moved, verdicts, doubts = (torch.stack(part).mean(0) for part in zip(*passes))
+    # Each stage counts by its precision. On a large object, a crop is coarser than the tokens.
+    trust = 1 / (1 + doubts**4)
+    share = options.REFINER_SHARE * trust.mean(1)
+    corners = torch.cat(
+        [(corners[:count] + trust * (moved - corners[:count])).clamp(0, 1), corners[count:]]
+    )
     scores = torch.cat([scores[:count] ** (1 - share) * verdicts**share, scores[count:]])
     found = Found(corners[None], scores[None], classes[None]).best(len(scores))
     # Boxes that began apart may have found the same object.

@@ -1,4 +1,5 @@
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ from fewshot.methods.class_maps.refiner import (
     Refiner,
     cut_crops,
 )
+from fewshot.methods.class_maps.search import Found, refine
 
 # Off the middle and not square, so that every turn shows.
 OBJECT = torch.tensor([[0.4, 0.6, 0.3, 0.15]])
@@ -118,6 +120,21 @@ def test_a_model_without_geometry_is_unchanged_by_gaining_it(shapes, tmp_path):
     assert model.bank.sizes.any()
     assert_close(found[1].pred_boxes.tensor, found[0].pred_boxes.tensor)
     assert_close(found[1].scores, found[0].scores)
+
+
+@pytest.mark.parametrize(("side", "sharp", "moves"), [(0.9, 0, 0), (0.9, 1, 1), (0.01, 0, 1)])
+def test_a_box_moves_only_where_the_crop_tells_more_than_the_tokens(side, sharp, moves):
+    def refiner(crops, boxes, *_):
+        edges = (50.0 * sharp * (torch.arange(BINS) == 5)).log_softmax(0).expand(1, 4, BINS)
+        return Refined(boxes * torch.tensor([1, 1, 0.5, 0.5]), torch.tensor([-9.0]), edges, None)
+
+    options = config("CLASS_MAPS.REFINER_PASSES", 1).CLASS_MAPS
+    evidence = SimpleNamespace(options=options, grid=(32, 32), cues=lambda *_: None)
+    corners = cxcywh_to_xyxy(torch.tensor([[[0.5, 0.5, side, side]]]))
+    found = Found(corners, torch.tensor([[0.8]]), torch.tensor([[0]]))
+    boxes, scores, _ = refine(refiner, evidence, torch.zeros(3, 9, 9), found, 1, 0.5)
+    assert float(boxes[0, 0, 2] - boxes[0, 0, 0]) == pytest.approx(side / (1 + moves), rel=0.03)
+    assert float(scores) == pytest.approx(0 if moves else 0.8, abs=0.01)
 
 
 def test_rivalry_teaches_only_the_classes_that_are_learned():
