@@ -15,7 +15,7 @@ from dape_d2.utils.distributed import rand_by_image
 
 from ..methods.class_maps import ClassMaps
 from ..methods.class_maps.encoder import clip_boxes
-from ..methods.class_maps.episodes import draw_turns, loosen
+from ..methods.class_maps.episodes import draw_turns, loosen, random_objects
 from ..methods.class_maps.losses import refiner_losses
 from ..methods.class_maps.refiner import cut_crops
 
@@ -49,8 +49,7 @@ class _EdgesAlone(ClassMaps):
         assert self.refiner
         targets = self.targets(inputs)
         noise = rand_by_image((len(inputs), self.options.TRAINING_CROPS, 14), targets.boxes)
-        slots = (noise[..., :1] * targets.valid.sum(1)[:, None, None]).long()
-        starts = loosen(targets.boxes.take_along_dim(slots, dim=1), noise[..., 1:6])
+        starts = loosen(random_objects(targets, noise[..., :1]), noise[..., 1:6])
         # One box of each image lies anywhere, so that the score learns what is no object.
         starts[:, 0, :2] = noise[:, 0, 6:8]
         starts = clip_boxes(starts)

@@ -82,13 +82,18 @@ def targets_of_pairs(targets: Targets, classes: Tensor) -> Targets:
     return Targets(torch.zeros_like(order), boxes, valid.gather(1, order))
 
 
+def random_objects(targets: Targets, noise: Tensor) -> Tensor:
+    """(P, n, 4) boxes of each row's objects, chosen by (P, n, 1) uniform noise."""
+    slots = (noise * targets.valid.sum(1)[:, None, None]).long()
+    return targets.boxes.take_along_dim(slots, dim=1)
+
+
 def jittered_objects(pairs: Targets, num_images: int) -> Tensor:
     """(P, n, 4) boxes near each pair's objects; without any, near some other box of its image."""
     layout = (num_images, len(pairs.valid) // num_images, JITTERED_QUERIES, 6)
     noise = rand_by_image(layout, pairs.boxes).flatten(0, 1)
-    slots = (noise[..., :1] * pairs.valid.sum(1)[:, None, None]).long()
     deltas = (2 * noise[..., 2:] - 1) * noise[..., 1:2] * noise.new_tensor(JITTER)
-    return move_boxes(pairs.boxes.take_along_dim(slots, dim=1), deltas)
+    return move_boxes(random_objects(pairs, noise[..., :1]), deltas)
 
 
 def loosen(boxes: Tensor, noise: Tensor) -> Tensor:

@@ -49,6 +49,12 @@ def _overlaps(boxes: Tensor, targets: Targets) -> Tensor:
     return iou_and_giou(boxes[:, None], targets.boxes[:, :, None])[0] * targets.valid[..., None]
 
 
+def _quality(boxes: Tensor, targets: Targets, ramp: tuple[float, float]) -> Tensor:
+    """(P, N) scores for boxes to learn: 0 to 1 as their best IoU rises along the `ramp`."""
+    low, high = ramp
+    return ((_overlaps(boxes, targets).amax(1) - low) / (high - low)).clamp(0, 1)
+
+
 def _quality_focal(logits: Tensor, wanted: Tensor) -> Tensor:
     """Li et al.'s focal loss for soft labels."""
     entropy = F.binary_cross_entropy_with_logits(logits, wanted, reduction="none")
@@ -84,7 +90,7 @@ def query_losses(
     ignored: IgnoreRegions | None,
 ) -> dict[str, Tensor]:
     """Over the decoder's layers, the first of which began at the (P, N, 4) `starts`."""
-    terms, (low, high) = [], SCORE_RAMP
+    terms = []
     for logits, boxes in zip(layers.logits, layers.boxes):
         before = _overlaps(starts, targets)
         iou, slots = before.max(1)
@@ -95,7 +101,7 @@ def query_losses(
         sides = wanted[..., 2:].clamp(min=1e-3)
         distance = ((boxes[..., :2] - wanted[..., :2]) / sides).abs()
         distance = distance + (boxes[..., 2:] / sides).log().abs() / 2
-        quality = ((_overlaps(starts, targets).amax(1) - low) / (high - low)).clamp(0, 1)
+        quality = _quality(starts, targets, SCORE_RAMP)
         trusted = ignored.trusted_boxes(starts, grid) if ignored else 1
         layer = (
             (trusted * _quality_focal(logits[..., 0], quality)).sum(),
@@ -117,9 +123,7 @@ def refiner_losses(
     places = BINS * in_crops(cxcywh_to_xyxy(wanted), starts.flatten(0, 1)) - 0.5
     distances = places.clamp(0, BINS - 1)[..., None] - torch.arange(BINS, device=starts.device)
     entropy = -((1 - distances.abs()).clamp(min=0) * refined.edges).sum(-1).mean(-1)
-    low, high = REFINED_RAMP
-    after = _overlaps(refined.boxes.detach().view_as(starts), targets).amax(1)
-    quality = ((after - low) / (high - low)).clamp(0, 1)
+    quality = _quality(refined.boxes.detach().view_as(starts), targets, REFINED_RAMP)
     return {
         "loss_class_refined": 4
         * (trusted * _quality_focal(refined.logits.view_as(iou), quality)).mean(),
