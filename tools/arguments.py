@@ -16,6 +16,14 @@ OwnMethod = Annotated[
     Option("--method", help="The path or import name of the module that defines the architecture."),
 ]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+Tiles = Annotated[bool, Option(help="Also search very large images tile by tile.")]
+Overrides = Annotated[
+    list[str] | None, Argument(metavar="[KEY VALUE]...", help="Config overrides.")
+]
+Device = Annotated[str | None, Option(help="Such as cpu or cuda:1. By default a GPU, if any.")]
+Classes = Annotated[
+    list[str] | None, Option("--classes", help="Only these: a,b. Repeat it for names with commas.")
+]
 
 
 def parse_splits(text: str) -> list[int]:

@@ -9,6 +9,7 @@ from . import (
     adapt_commands,
     analysis_commands,
     data_commands,
+    eval_commands,
     predict_commands,
     protocol_commands,
     train_net,
@@ -30,7 +31,7 @@ app.add_typer(plot, name="plot")
 
 app.command()(adapt_commands.adapt)
 app.command()(predict_commands.predict)
-app.command("eval")(predict_commands.evaluate)
+app.command("eval")(eval_commands.evaluate)
 app.command()(adapt_commands.export)
 app.command()(adapt_commands.pretrain)
 app.command()(protocol_commands.fsod)
