@@ -20,12 +20,13 @@ setup(
         *(f"dape_d2.configs.{folder}" for folder in CONFIG_FOLDERS),
     ],
     package_dir={"dape_tools": "tools", "dape_d2.configs": "configs"},
-    package_data={"": ["*.yaml", "*.csv"], "fewshot.heads": ["*/*"]},
+    package_data={"": ["*.yaml", "*.csv", "*.html"], "fewshot.heads": ["*/*"]},
     install_requires=[
         "av>=19",
         "filelock>=4.7",
         "hotcoco>=1.3",
         "huggingface_hub>=2.9",
+        "jinja2>=3.1",
         "matplotlib>=3.10",
         # ops/simd.py uses its internals.
         "numba>=0.68,<0.69",
@@ -53,6 +54,7 @@ setup(
         "detectron2": ["detectron2 @ git+https://github.com/facebookresearch/detectron2.git"],
         "bench": ["transformers>=5"],
         "export": ["onnxruntime>=1.32", "onnxscript>=0.7"],
+        "masks": ["transformers>=5"],
         "dev": ["hypothesis", "mypy", "pytest", "pytest-xdist", "ruff", "types-PyYAML"],
     },
     entry_points={"console_scripts": ["dape = dape_tools.cli:main"]},

@@ -4,23 +4,27 @@ import struct
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from PIL import ExifTags, Image
 
 from ..utils.errors import DapeError
 from .depth import colour_planes, deep_colour, is_deep_colour, to_eight_bits
 from .jpeg import whole_jpeg
 
-ImageSource = str | Path | Image.Image | np.ndarray
+ImageSource = str | Path | Image.Image | np.ndarray | torch.Tensor
 IMAGE_SUFFIXES = {
     ".apng", ".avif", ".bmp", ".dib", ".gif", ".heic", ".heif", ".hif", ".j2k", ".jfif", ".jp2",
     ".jpe", ".jpeg", ".jpg", ".mpo", ".pbm", ".pgm", ".png", ".pnm", ".ppm", ".qoi", ".tga",
     ".tif", ".tiff", ".webp",
 }  # fmt: skip
 MAX_PIXELS = 160_000_000
+# How far rounding, as in resizing, may take a float image beyond 0 and 1.
+FLOAT_SLACK = 0.01
 # What makes an image upright, by its EXIF orientation.
 UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -57,7 +61,12 @@ def read_header(path: str | Path) -> Header:
 
 
 def load_image(source: ImageSource) -> np.ndarray:
-    """The upright (H, W, 3) uint8 RGB pixels of a file, a PIL image, or an RGB(A) or grey array."""
+    """The upright (H, W, 3) uint8 RGB pixels of a file, a PIL image, an array or a tensor.
+
+    Arrays have their channels last and tensors first. Both may be RGB, RGBA or grey.
+    """
+    if isinstance(source, torch.Tensor):
+        source = _from_tensor(source)
     if isinstance(source, np.ndarray):
         if source.dtype == np.uint8 and source.shape[2:] == (3,) and source.size:
             return np.ascontiguousarray(source)
@@ -65,6 +74,10 @@ def load_image(source: ImageSource) -> np.ndarray:
     if isinstance(source, Image.Image):
         shown = _as_shown(source)
         return np.asarray(shown if shown.mode == "RGB" else shown.convert("RGB"))
+    if not (isinstance(source, str | PathLike) or hasattr(source, "read")):
+        raise DapeError(
+            f"An image is a path, a PIL image, an array or a tensor, not {type(source).__name__}."
+        )
     with _opened(source) as image:
         return load_image(image)
 
@@ -135,6 +148,24 @@ def _page_frames(image: Any) -> list[int]:
                 continue
         frames.append(frame)
     return frames
+
+
+def _from_tensor(tensor: torch.Tensor) -> np.ndarray:
+    shaped = tensor.numel() and tensor.ndim > 1 and tensor.shape[:-2] in ((), (1,), (3,), (4,))
+    if not shaped or not (tensor.dtype == torch.uint8 or tensor.is_floating_point()):
+        raise DapeError(
+            "An image tensor must be uint8 or float, and (H, W) or (C, H, W) with 1, 3 or 4 "
+            f"channels; this one is {tensor.dtype} and {tuple(tensor.shape)}."
+        )
+    if tensor.is_floating_point():
+        low, high = map(float, tensor.detach().aminmax())
+        if not -FLOAT_SLACK <= low <= high <= 1 + FLOAT_SLACK:
+            raise DapeError(
+                f"A float image must lie between 0 and 1, but this one spans {low:.3g} to "
+                f"{high:.3g}. Pass it without normalisation, or as uint8."
+            )
+        tensor = (255 * tensor.float().clamp(0, 1)).round().byte()
+    return (tensor.permute(1, 2, 0) if tensor.ndim == 3 else tensor).numpy(force=True)
 
 
 def _from_array(array: np.ndarray) -> Image.Image:

@@ -1,5 +1,6 @@
 """Fields of `Instances` beyond tensors: class names, and masks kept within their bounds."""
 
+import math
 from typing import Any, NamedTuple
 
 import cv2
@@ -52,6 +53,19 @@ class Patch(NamedTuple):
         mask = np.zeros(size, bool)
         mask[self.rows, self.columns] = self.pixels()
         return mask
+
+    def scaled(self, sx: float, sy: float) -> "Patch":
+        """The same mask in a resized image."""
+        if not self.values.size:
+            return self
+        rows, columns = (
+            slice(math.floor(span.start * scale), math.ceil(span.stop * scale))
+            for span, scale in ((self.rows, sy), (self.columns, sx))
+        )
+        return Patch(self.values, rows, columns)
+
+
+NO_PATCH = Patch(np.zeros((0, 0), np.uint8), slice(0, 0), slice(0, 0))
 
 
 def to_patches(masks: torch.Tensor, window: tuple[int, int, int, int]) -> Column:

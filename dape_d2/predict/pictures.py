@@ -33,10 +33,10 @@ def draw_instances(image: np.ndarray, instances: Instances, classes: Sequence[st
     picture = Image.fromarray(image)
     for patch, label in zip(patches_of(shown), labels):
         opacity = Image.fromarray(patch.pixels() * np.uint8(MASK_OPACITY))
-        picture.paste(_colour(label), (patch.columns.start, patch.rows.start), opacity)
+        picture.paste(colour(label), (patch.columns.start, patch.rows.start), opacity)
     canvas, side = ImageDraw.Draw(picture), math.sqrt(picture.width * picture.height)
     for box, label in zip(boxes, labels):
-        canvas.rectangle(box, outline=_colour(label), width=max(2, round(side / 400)))
+        canvas.rectangle(box, outline=colour(label), width=max(2, round(side / 400)))
     size = max(11, round(side / 70))
     for (x, y, *_), label, score in zip(boxes, labels, shown.scores.tolist()):
         name = " ".join(classes[label].split())
@@ -46,7 +46,7 @@ def draw_instances(image: np.ndarray, instances: Instances, classes: Sequence[st
         height = sum(font.getmetrics())
         width = font.getlength(text) + 4
         x, y = max(0, min(x, picture.width - width)), max(0, y - height)
-        canvas.rectangle((x, y, x + width, y + height), fill=_colour(label))
+        canvas.rectangle((x, y, x + width, y + height), fill=colour(label))
         canvas.text((x + 2, y), text, fill="black", font=font)
     return picture
 
@@ -72,6 +72,7 @@ def draw_detections(
         picture.save(folder / f"{Path(record['file_name']).stem}.jpg", quality=JPEG_QUALITY)
 
 
-def _colour(label: int) -> tuple[int, ...]:
+def colour(label: int) -> tuple[int, ...]:
+    """The RGB of a class number."""
     # Steps of the golden ratio keep any number of hues apart; all are light enough for black text.
     return tuple(round(255 * value) for value in colorsys.hsv_to_rgb(label * 0.618 % 1, 0.6, 1.0))

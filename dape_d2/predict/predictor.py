@@ -1,9 +1,11 @@
 """A model, ready for images."""
 
+import copy
 import hashlib
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -19,9 +21,12 @@ from ..data.mapper import View
 from ..utils.errors import DapeError
 from ..utils.files import atomic_folder, hash_values, require_new
 from ..weights import save_model
+from . import sam
 from .duplicates import reported, rival_classes, runners_up
 from .fields import Column, to_patches
 from .pictures import draw_instances
+from .results import Result
+from .sources import map_images
 from .tiling import Tiling, Window
 
 # A model makes every mask at the size of its output. Past this side, they are enlarged later.
@@ -33,6 +38,7 @@ class Predictor:
     Attributes:
         classes: names, indexed by `pred_classes`.
         class_ids: their ids in the user's annotations, or else their numbers from 1.
+        wanted: the names of the classes that are reported, in the order of `classes`.
         cache: where a frozen backbone's features are kept, for images that several models see.
     """
 
@@ -51,35 +57,76 @@ class Predictor:
         self.class_ids: tuple[int | str, ...] = tuple(ids)
         if len(self.class_ids) != len(self.classes):
             raise DapeError(f"MODEL.CLASS_IDS has {len(ids)} ids for {len(self.classes)} classes.")
+        self.wanted = self.classes
         self.cache: FeatureCache | None = None
         self._rivals = rival_classes(cfg, self.classes)
+        self._sam: Any = None
+        self._mask_threshold = self.threshold()
 
-    def predict(
-        self, image: ImageSource, threshold: float | None = None, tiles: bool = True
-    ) -> Instances:
-        """Detect objects in a file, a PIL image or an RGB array.
+    def only(self, names: Iterable[str]) -> Self:
+        """A predictor that reports only these classes. A name that is none is split at commas.
+
+        The others are still looked for, so that their objects are not taken for these.
+        """
+        chosen = []
+        for item in [names] if isinstance(names, str) else names:
+            parts = [item] if item in self.classes else str(item).split(",")
+            chosen += [part if part in self.classes else part.strip() for part in parts if part]
+        unknown = ", ".join(repr(name) for name in chosen if name not in self.classes)
+        if unknown or not chosen:
+            cause = f"The model has no class {unknown}" if unknown else "No class is chosen"
+            raise DapeError(f"{cause}. The classes are {', '.join(map(repr, self.classes))}.")
+        other = copy.copy(self)
+        other.wanted = tuple(name for name in self.classes if name in chosen)
+        return other
+
+    def with_masks(self, threshold: float | None = None) -> Self:
+        """A predictor that adds SAM 2's mask to each box, unless the model makes its own.
 
         Args:
+            threshold: the lowest score that gets a mask in `detect`; by default the model's.
+                `predict` gives one to all that it returns.
+        """
+        other = copy.copy(self)
+        other._mask_threshold = self.threshold(threshold)
+        if not self.cfg.MODEL.MASK_ON:
+            other._sam = sam.load_sam(self.cfg.MODEL.DEVICE)
+        return other
+
+    def predict(
+        self,
+        image: ImageSource | Iterable[ImageSource],
+        threshold: float | None = None,
+        tiles: bool = True,
+        masks: bool = False,
+    ) -> Any:
+        """Detect objects in one image or in several.
+
+        Args:
+            image: a file, a PIL image, an (H, W, 3) RGB array, or a (3, H, W) tensor that is uint8
+                or float from 0 to 1. A list, tuple or batch of them gives a list; another iterable
+                or a video's path gives a lazy iterator.
             threshold: the lowest score to keep; by default `TEST.SCORE_THRESH`.
             tiles: whether a very large image is also searched tile by tile.
+            masks: short for `with_masks().predict(...)`.
 
         Returns:
-            Best first and on the CPU: `pred_boxes` in the upright image's pixels, `scores`,
-            `pred_classes`, `pred_names`, and (n, H, W) `pred_masks` if the model makes masks.
+            A `Result` an image, best first and on the CPU: `pred_boxes` in the upright image's
+            pixels, `scores`, `pred_classes`, `pred_names`, and any (n, H, W) `pred_masks`.
         """
-        found = self.detect(image, tiles)
-        found = found[reported(found, self.threshold(threshold))]
-        found.remove("runner_up")
-        if found.has("pred_patches"):
-            masks = np.zeros((len(found), *found.image_size), bool)
-            for mask, patch in zip(masks, found.pred_patches):
-                mask[patch.rows, patch.columns] = patch.pixels()
-            found.pred_masks = torch.from_numpy(masks)
-            found.remove("pred_patches")
-        return found
+        lowest = self.threshold(threshold)
+        predictor = self.with_masks(lowest) if masks or self._sam else self
+
+        def predict_one(pixels: np.ndarray) -> Result:
+            found = predictor.detect(pixels, tiles)
+            found = found[reported(found, lowest)]
+            found.remove("runner_up")
+            return Result.of(found, pixels, self.classes)
+
+        return map_images(predict_one, image)
 
     def detect(self, image: ImageSource, tiles: bool = True) -> Instances:
-        """`predict` for all scores, with compact `pred_patches` in place of `pred_masks`.
+        """`predict` for one image and all scores, with compact `pred_patches` for `pred_masks`.
 
         Average precision also needs an object's less likely classes. They are flagged as
         `runner_up`, and their scores are scaled to below the model's threshold.
@@ -97,6 +144,10 @@ class Predictor:
             )
             found = found[found.scores.argsort(descending=True, stable=True)]
         found.pred_names = Column(self.classes[label] for label in found.pred_classes.tolist())
+        found = found[torch.tensor([name in self.wanted for name in found.pred_names]).bool()]
+        if self._sam:
+            chosen = reported(found, self._mask_threshold)
+            found.pred_patches = sam.segment(self._sam, pixels, found.pred_boxes.tensor, chosen)
         return found
 
     def draw(self, image: ImageSource, instances: Instances | None = None) -> Image.Image:
