@@ -1,22 +1,25 @@
 """Image files -> pixels, as a viewer shows them."""
 
 import struct
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import torch
 from PIL import ExifTags, Image
 
 from ..utils.errors import DapeError
 from .depth import colour_planes, deep_colour, is_deep_colour, to_eight_bits
 from .jpeg import whole_jpeg
 
-ImageSource = str | Path | Image.Image | np.ndarray | torch.Tensor
+if TYPE_CHECKING:
+    from torch import Tensor
+
+type ImageSource = str | Path | Image.Image | np.ndarray | Tensor
 IMAGE_SUFFIXES = {
     ".apng", ".avif", ".bmp", ".dib", ".gif", ".heic", ".heif", ".hif", ".j2k", ".jfif", ".jp2",
     ".jpe", ".jpeg", ".jpg", ".mpo", ".pbm", ".pgm", ".png", ".pnm", ".ppm", ".qoi", ".tga",
@@ -65,7 +68,8 @@ def load_image(source: ImageSource) -> np.ndarray:
 
     Arrays have their channels last and tensors first. Both may be RGB, RGBA or grey.
     """
-    if isinstance(source, torch.Tensor):
+    # Commands without a model do not load PyTorch.
+    if (torch := sys.modules.get("torch")) and isinstance(source, torch.Tensor):
         source = _from_tensor(source)
     if isinstance(source, np.ndarray):
         if source.dtype == np.uint8 and source.shape[2:] == (3,) and source.size:
@@ -150,7 +154,9 @@ def _page_frames(image: Any) -> list[int]:
     return frames
 
 
-def _from_tensor(tensor: torch.Tensor) -> np.ndarray:
+def _from_tensor(tensor: Any) -> np.ndarray:
+    import torch
+
     shaped = tensor.numel() and tensor.ndim > 1 and tensor.shape[:-2] in ((), (1,), (3,), (4,))
     if not shaped or not (tensor.dtype == torch.uint8 or tensor.is_floating_point()):
         raise DapeError(
