@@ -206,11 +206,13 @@ def table(
     ] = None,
     published: Annotated[bool, Option("--published", help="Add the papers' figures.")] = False,
     versus: Annotated[
-        str | None, Option(metavar="METHOD|FOLDER", help="Show paired differences from these runs.")
+        str | None, Option(metavar="METHOD|FOLDER", help="Add paired differences from these runs.")
     ] = None,
     interval: Annotated[
         Literal["student", "tfa"], Option(help="Student's 95% interval, or the published formula.")
     ] = "student",
+    caption: Annotated[str, Option(help="For LaTeX: text that goes before the notes.")] = "",
+    label: Annotated[str, Option(help="For LaTeX: the name to refer to the table by.")] = "",
     plot_shots: Annotated[
         Path | None, Option(help="A new picture of the score against K.", callback=check_picture)
     ] = None,
@@ -221,13 +223,13 @@ def table(
     """Print the tables of finished runs, and draw their plots."""
     if plot_shots and plot_shots == plot_seeds:
         raise BadParameter("--plot-shots and --plot-seeds need a file each.")
+    if (caption or label) and text_format != "latex":
+        raise BadParameter("--caption and --label need --format latex.")
     if versus and interval != "student":
         raise BadParameter("Differences have Student's interval; drop --interval or --versus.")
-    if published and versus:
-        raise BadParameter("Published figures have no seeds to pair; drop --published or --versus.")
     with command(models=False):
         from dape_d2.utils.files import write_figure
-        from fewshot.report.formats import FORMATS
+        from fewshot.report.formats import FORMATS, to_latex
         from fewshot.report.layouts import build_table, by_benchmark
         from fewshot.report.published import published_rows
         from fewshot.report.record import read_outcomes
@@ -236,24 +238,30 @@ def table(
         if text_format not in (*FORMATS, "json"):
             raise BadParameter(f"--format is {text_format!r}; choose md, latex, csv or json.")
         outcomes = sorted(read_outcomes(runs), key=lambda outcome: outcome.conditions.method)
+        paired = []
         if versus:
             named = [outcome for outcome in outcomes if outcome.conditions.method == versus]
-            rows = differences(outcomes, named or read_outcomes([Path(versus)]))
-        else:
-            rows = aggregate(outcomes, interval)
+            references = named or read_outcomes([Path(versus)])
+            paired = differences(outcomes, references)
+            outcomes += [outcome for outcome in references if outcome not in outcomes]
+        rows = aggregate(outcomes, interval)
         if published:
             rows += (more := published_rows(rows))
             if not more:
                 logger.warning("The papers have no figures for these benchmarks, splits and K.")
-        tables = [build_table(group, layout, metric) for group in by_benchmark(rows)]
+        groups = (*by_benchmark(rows), *by_benchmark(paired))
+        tables = [build_table(group, layout, metric) for group in groups]
         if plot_shots or plot_seeds:
             from fewshot.report import plots
 
             for path, plot in ((plot_shots, plots.plot_shots), (plot_seeds, plots.plot_seeds)):
                 if path:
-                    write_figure(path, plot(rows, metric))
-        as_json = text_format == "json"
-        print(json.dumps(rows, indent=1) if as_json else FORMATS[text_format](tables).rstrip())
+                    write_figure(path, plot(paired or rows, metric))
+        if text_format == "json":
+            print(json.dumps(rows + paired, indent=1))
+        else:
+            write = partial(to_latex, caption=caption, label=label)
+            print((write if text_format == "latex" else FORMATS[text_format])(tables).rstrip())
 
 
 def download(benchmark: Annotated[str, Argument(help="voc, voc07, coco14 or coco17.")]) -> None:

@@ -7,7 +7,9 @@ import re
 from collections.abc import Sequence
 from itertools import groupby
 
+from dape_d2.utils.errors import DapeError
 from dape_d2.utils.markdown import escape_markdown, markdown_table
+from dape_d2.utils.text import csv_text
 
 from .layouts import Line, Score, Table
 
@@ -36,12 +38,17 @@ def to_markdown(tables: Sequence[Table]) -> str:
     return "\n".join(parts)
 
 
-def to_latex(tables: Sequence[Table]) -> str:
-    floats = []
+def to_latex(tables: Sequence[Table], caption: str = "", label: str = "") -> str:
+    """The `caption` is text, and leads each float's own. Later floats' labels end in -2, -3..."""
+    if not re.fullmatch(r"[\w:.\-/]*", label):
+        raise DapeError(f"The label {label!r} may hold only letters, digits and _ : . - /")
+    floats: list[str] = []
     for table in tables:
         count = max(1, len(table.columns))
         width = math.ceil(count / math.ceil(count / MAX_LATEX_COLUMNS))
-        floats += [_latex_float(table, slice(i, i + width)) for i in range(0, count, width)]
+        for start in range(0, count, width):
+            own = f"{label}-{len(floats) + 1}" if label and floats else label
+            floats.append(_latex_float(table, slice(start, start + width), caption, own))
     return "\n".join([LATEX_NEEDS, *floats])
 
 
@@ -50,11 +57,11 @@ def to_csv(tables: Sequence[Table]) -> str:
     lines = []
     for table in tables:
         for line in table.lines:
-            fields: dict[str, object] = dict(zip(table.labels, map(_csv_text, line.labels)))
+            fields: dict[str, object] = dict(zip(table.labels, map(csv_text, line.labels)))
             for column, score in zip(table.columns, line.scores):
-                name, values = _csv_text(_heading(column)), score or [None] * len(CSV_PARTS)
+                name, values = csv_text(_heading(column)), score or [None] * len(CSV_PARTS)
                 fields |= {f"{name} {part}": value for part, value in zip(CSV_PARTS, values)}
-            lines.append(fields | {"notes": _csv_text(" ".join(table.notes))})
+            lines.append(fields | {"notes": csv_text(" ".join(table.notes))})
     out, header = io.StringIO(), dict.fromkeys(name for line in lines for name in line)
     writer = csv.DictWriter(out, header, lineterminator="\n")
     writer.writeheader()
@@ -79,11 +86,6 @@ def _words(score: Score | None, line: Line, table: Table) -> tuple[str, str]:
     return format(score.mean, "+z.1f" if table.signed else ".1f"), more
 
 
-def _csv_text(text: str) -> str:
-    """A spreadsheet would run text that starts like a formula."""
-    return f"'{text}" if re.match(r"\s*[=+\-@]", text) else text
-
-
 def _latex_text(text: str) -> str:
     return " ".join(text.split()).translate(LATEX_ESCAPES)
 
@@ -95,7 +97,7 @@ def _latex_score(score: Score | None, line: Line, table: Table) -> str:
     return mean + (r"{\scriptsize" + more.replace(" ± ", r"\,$\pm$") + "}" if more else "")
 
 
-def _latex_float(table: Table, part: slice) -> str:
+def _latex_float(table: Table, part: slice, caption: str, label: str) -> str:
     columns = table.columns[part]
     # A label that all lines share goes in the caption, which leaves the width to the scores.
     values = list(zip(*(line.labels for line in table.lines)))
@@ -105,7 +107,8 @@ def _latex_float(table: Table, part: slice) -> str:
         if name in ("method", "runs") or len({*values[i]}) > 1
     ]
     shared = [f"{n} {values[i][0]}" for i, n in enumerate(table.labels) if i not in kept]
-    caption = " ".join([f"For {', '.join(shared)}.", *table.notes] if shared else table.notes)
+    caption = " ".join([caption, f"For {', '.join(shared)}." if shared else "", *table.notes])
+    reference = rf"\label{{{label}}}" if label else ""
 
     def row(cells: Sequence[str]) -> str:
         return " & ".join(cells) + r" \\"
@@ -130,7 +133,7 @@ def _latex_float(table: Table, part: slice) -> str:
         [
             r"\begin{table*}",
             r"\centering",
-            rf"\caption{{{_latex_text(caption)}}}\smallskip",
+            rf"\caption{{{_latex_text(caption)}}}{reference}\smallskip",
             r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"\begin{{tabular}}{{{'l' * len(kept)}{'c' * len(columns)}}}",
             *body,

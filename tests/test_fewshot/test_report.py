@@ -251,7 +251,13 @@ def test_table_command(tmp_path):
     rows = json.loads(table(tmp_path, "--format", "json", "--published").stdout)
     assert [(row["runs"], row["nAP50"]["mean"]) for row in rows[:3]] == [(2, 2), (2, 4), (None, 57)]
     plots = ["--plot-shots", tmp_path / "k.svg", "--plot-seeds", tmp_path / "n.svg"]
-    assert "+2.0" in table(tmp_path, "--versus", "a", *plots).stdout
+    both = table(tmp_path, "--versus", "a", *plots).stdout
+    assert all(f"| {mean} ±" in both for mean in ("2.0", "4.0", "+2.0"))
+    latex = ["--format", "latex", "--caption", "50% of it.", "--label"]
+    text = table(tmp_path, "--versus", "a", *latex, "tab:a").stdout
+    assert text.count(r"\caption{50\% of it. ") == 2
+    assert re.findall(r"\\label\{(.*?)\}", text) == ["tab:a", "tab:a-2"]
+    assert "may hold only" in table(tmp_path, *latex, r"}\input{x").output
     assert all("<svg" in (tmp_path / name).read_text() for name in ("k.svg", "n.svg"))
     assert "holds no result.json" in table(tmp_path / "nothing").output
 
