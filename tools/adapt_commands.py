@@ -1,4 +1,4 @@
-"""`dape adapt`, `dape pretrain` and `dape export`."""
+"""`dape adapt`, `dape suggest`, `dape pretrain` and `dape export`."""
 
 import logging
 from pathlib import Path
@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
+from .arguments import Device, ModelFolder, Overrides
 from .console import command
 from .data_commands import Data, Images
 
@@ -20,9 +21,7 @@ logger = logging.getLogger("fewshot")
 def adapt(
     data: Data,
     out: Annotated[Path, Option(help="The model folder to create.")],
-    overrides: Annotated[
-        list[str] | None, Argument(metavar="[KEY VALUE]...", help="Config overrides.")
-    ] = None,
+    overrides: Overrides = None,
     shots: Annotated[
         int | None, Option(min=1, help="Learn from at most this many boxes a class.")
     ] = None,
@@ -31,6 +30,14 @@ def adapt(
         Path | None, Option(help="A model to go on from. It keeps its classes.")
     ] = None,
     effort: Effort = None,
+    complete: Annotated[
+        bool, Option("--complete", help="Every object is labelled, so all else is background.")
+    ] = False,
+    val: Annotated[
+        Path | None,
+        Option(help="Fully labelled data for the threshold and report. By default DATA's val."),
+    ] = None,
+    val_images: Annotated[Path | None, Option(help="As --images, for --val.")] = None,
     images: Images = None,
     part: Annotated[str | None, Option(help="By default train, or else trainval.")] = None,
 ) -> None:
@@ -45,11 +52,32 @@ def adapt(
             effort=effort,
             images=images,
             part=part,
+            complete=complete,
+            val=val,
+            val_images=val_images,
             base=base,
             overrides=overrides or [],
             out=out,
         )
         logger.info("Saved %s. Try it with: dape predict %s IMAGE... --out DIR", out, out)
+
+
+def suggest(
+    model: ModelFolder,
+    inputs: Annotated[list[Path], Argument(help="Images, videos, or folders of them.")],
+    out: Annotated[Path, Option(help="A new folder for the chosen images and their boxes.")],
+    count: Annotated[int, Option(min=1, help="How many images to choose.")] = 10,
+    device: Device = None,
+) -> None:
+    """Choose the images most worth labelling next, with the model's boxes to correct."""
+    with command():
+        import fewshot
+
+        predictor = fewshot.load(model, ["MODEL.DEVICE", device] if device else [])
+        for entry in predictor.suggest(inputs, count, out):
+            place = "".join(f", {key} {entry[key]}" for key in ("page", "frame") if key in entry)
+            print(f"{entry['file']}{place}: {len(entry['detections'])} boxes")
+        logger.info("Correct %s, and then give it to dape adapt --complete.", out / "coco.json")
 
 
 def pretrain(
@@ -58,9 +86,7 @@ def pretrain(
         Option(help="Labelled data. Repeatable; the first gives the classes."),
     ],
     out: Annotated[Path, Option(help="The run's folder. A run there is resumed.")],
-    overrides: Annotated[
-        list[str] | None, Argument(metavar="[KEY VALUE]...", help="Config overrides.")
-    ] = None,
+    overrides: Overrides = None,
 ) -> None:
     """Train a general model, for `adapt` to start from."""
     with command():

@@ -2,12 +2,13 @@
 
 import json
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from typer import BadParameter, Option
 
-from .arguments import AsJson, OwnMethod, Tiles
+from .arguments import AsJson, Classes, Device, Overrides, OwnMethod, Tiles
 from .console import command
 from .data_commands import Data, Images
 
@@ -16,10 +17,19 @@ logger = logging.getLogger("fewshot")
 
 def evaluate(
     data: Data,
+    overrides: Overrides = None,
     model: Annotated[Path | None, Option(help="A saved model folder.")] = None,
     predictions: Annotated[
         Path | None, Option(help="A predictions.json, or a list of COCO results.")
     ] = None,
+    out: Annotated[
+        Path | None, Option(help="A new folder for report.html and scores.json.")
+    ] = None,
+    pictures: Annotated[bool, Option(help="Show the worst mistakes in the report.")] = True,
+    threshold: Annotated[
+        float | None, Option(min=0, max=1, help="For the report; by default the model's.")
+    ] = None,
+    classes: Classes = None,
     images: Images = None,
     part: Annotated[str | None, Option(help="By default test, or else val.")] = None,
     metric: Literal["coco", "voc07"] = "coco",
@@ -29,62 +39,64 @@ def evaluate(
         bool,
         Option("--with-training-images", help="Also score images that the model learned from."),
     ] = False,
+    device: Device = None,
     method: OwnMethod = None,
     as_json: AsJson = False,
 ) -> None:
     """Score a model, or saved predictions, against annotations."""
     if (model is None) == (predictions is None):
         raise BadParameter("Give either --model or --predictions.")
+    if predictions and (overrides or device):
+        raise BadParameter("--device and KEY VALUE need --model.")
+    if threshold is not None and not out:
+        raise BadParameter("AP counts every detection, so --threshold needs --out.")
     with command(models=model is not None):
+        from dape_d2.data.dataset import choose_classes
         from dape_d2.data.formats import read_data
-        from dape_d2.evaluation import METRICS
         from dape_d2.evaluation.errors import break_down
-        from dape_d2.evaluation.predictions import read_predictions
-        from dape_d2.evaluation.scoring import (
-            check_classes,
-            images_to_score,
-            score,
-            to_detections,
-            training_images_in,
-            with_images,
-        )
-        from dape_d2.utils.markdown import markdown_table
+        from dape_d2.evaluation.report import report_on_file
+        from dape_d2.evaluation.scoring import to_detections
+        from dape_d2.utils.files import atomic_folder, require_new, write_json
 
+        if out:
+            require_new(out, folder=True)
         dataset = read_data(data, images, part, purpose="test")
+        if classes:
+            dataset = dataset.select(choose_classes(classes, dataset.classes))
         if predictions:
-            rows, known, seen = read_predictions(predictions, dataset)
-            scored = images_to_score(dataset, () if with_training_images else seen or ())
-            dataset, rows = with_images(dataset, scored, rows)
-            check_classes(dataset, known)
+            report = report_on_file(predictions, dataset, threshold, metric, with_training_images)
         else:
-            from dape_d2.predict.media import predict_dataset
-            from dape_d2.predict.predictor import Predictor
-            from fewshot import load_model_config
+            from dape_d2.predict import assessment
+            from fewshot import load
 
-            predictor = Predictor(load_model_config(str(model), method=method))
-            if (seen := training_images_in(dataset, predictor.model.training_images)) is None:
-                logger.warning("%s does not know its training images. Are these others?", model)
-            scored = images_to_score(dataset, () if with_training_images else seen or ())
-            dataset, _ = with_images(dataset, scored)
-            check_classes(dataset, predictor.classes)
-            rows = predict_dataset(predictor, dataset, tiles)
-        result = score(dataset, rows, METRICS[metric])
-        trained = None if seen is None else len(seen.intersection(scored))
-        result |= {"images": len(dataset.records), "training_images": trained}
-        names = ("AP", "AP50", "AP75")
-        cells = [
-            [label, *("–" if scores[name] is None else f"{scores[name]:.1f}" for name in names)]
-            for label, scores in (*result["per_class"].items(), ("mean", result))
-        ]
-        table = markdown_table(["class", *names], cells).rstrip()
+            settings = [*(overrides or []), *(["MODEL.DEVICE", device] if device else [])]
+            predictor = load(str(model), settings, method)
+            report = assessment.evaluate(
+                predictor, dataset, threshold, tiles, metric, with_training_images
+            )
+        result = report.scores if out else report.averages | {**report.facts}
+        table = str(report) if out else _precision_table(report.averages, report.notes)
         if errors:
-            result["errors"] = break_down(dataset, to_detections(dataset, rows))
+            result["errors"] = break_down(report.dataset, to_detections(dataset, report.rows))
             table += f"\n\n{_error_table(result['errors'])}"
-        if trained:
-            table += f"\n\nNot a test score: the model learned from {trained} of these images."
-        elif seen:
-            table += f"\n\nWithout the {len(seen)} images that the model learned from."
         print(json.dumps(result, indent=1) if as_json else table)
+        if out:
+            with atomic_folder(out) as folder:
+                write_json(folder / "scores.json", result)
+                report.save(folder / "report.html", pictures)
+            logger.info("Wrote %s", out / "report.html")
+
+
+def _precision_table(averages: dict[str, Any], notes: Sequence[str]) -> str:
+    from dape_d2.evaluation.report import percent
+    from dape_d2.utils.markdown import markdown_table
+
+    names = ("AP", "AP50", "AP75")
+    cells = [
+        [label, *(percent(scores[name]) for name in names)]
+        for label, scores in (*averages["per_class"].items(), ("mean", averages))
+    ]
+    return "\n\n".join([markdown_table(["class", *names], cells).rstrip(), *notes])
 
 
 def _error_table(sizes: dict[str, dict[str, Any]]) -> str:

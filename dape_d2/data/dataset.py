@@ -4,7 +4,7 @@ import math
 import os
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
@@ -70,6 +70,18 @@ def class_name(text: object) -> str:
     return unicodedata.normalize("NFC", str(text)).strip()
 
 
+def choose_classes(names: Iterable[str], classes: Sequence[str]) -> tuple[str, ...]:
+    """The `classes` that a user names, in their order. A name that is none is split at commas."""
+    chosen = []
+    for item in map(class_name, [names] if isinstance(names, str) else names):
+        chosen += [item] if item in classes else map(class_name, filter(None, item.split(",")))
+    unknown = ", ".join(repr(name) for name in chosen if name not in classes)
+    if unknown or not chosen:
+        cause = f"There is no class {unknown}" if unknown else "No class is chosen"
+        raise DapeError(f"{cause}. The classes are {', '.join(map(repr, classes))}.")
+    return tuple(name for name in classes if name in chosen)
+
+
 def read_bytes(path: Path) -> bytes:
     """The content of an annotation file."""
     try:
@@ -101,10 +113,20 @@ def read_yaml(path: Path) -> Any:
 
 
 def hash_image(record: Record) -> str:
+    """Of its file, or of the pixels of an image in memory."""
     try:
-        return hash_file_once(Path(record["file_name"]))
+        return record.get("pixels_hash") or hash_file_once(Path(record["file_name"]))
     except OSError as error:
         raise DapeError(f"{record['file_name']}: {error.strerror}.") from error
+
+
+def hash_images(records: Sequence[Record]) -> list[str]:
+    """`hash_image` of each, remembered between processes."""
+    try:
+        files = iter(hash_files([r["file_name"] for r in records if "pixels" not in r]))
+    except OSError as error:
+        raise DapeError(f"{error.filename}: {error.strerror}.") from error
+    return [record.get("pixels_hash") or next(files) for record in records]
 
 
 @dataclass(frozen=True)
@@ -157,11 +179,10 @@ class Dataset:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the classes, annotations and image contents, but not of where images lie."""
-        try:
-            hashes = hash_files([record["file_name"] for record in self.records])
-        except OSError as error:
-            raise DapeError(f"{error.filename}: {error.strerror}.") from error
-        contents = [record | {"file_name": hash_} for record, hash_ in zip(self.records, hashes)]
+        contents = [
+            {key: value for key, value in record.items() if key != "pixels"} | {"file_name": hash_}
+            for record, hash_ in zip(self.records, hash_images(self.records))
+        ]
         return hash_values(self.classes, contents)
 
 

@@ -21,6 +21,8 @@ from .mapper import Mapper
 
 # A record with this flag is known to show no object, and is trained on although it has no box.
 NEGATIVE = "negative"
+# A record with this flag has a box for every object of the data's classes.
+COMPLETE = "complete"
 # A record's index and the seed of its augmentation.
 Draw = tuple[int, Sequence[int]]
 

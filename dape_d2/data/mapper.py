@@ -1,7 +1,6 @@
 """Dataset dict -> model input. Augmentation is a pure function of the record and a seed."""
 
 import functools
-import hashlib
 import math
 import random
 from collections.abc import Sequence
@@ -26,25 +25,18 @@ from .dataset import Record, hash_image, xyxy
 from .feature_cache import FeatureCache, build_feature_cache
 from .images import load_image
 from .masks import transformed_masks
+from .memory import in_memory
 
 
-def in_memory(image: Image.Image, name: str, sources: Sequence[str], scratch: Path) -> Record:
-    """The record of an image that was made from the files `sources`, and is never written to disk.
+def pieced_together(
+    image: Image.Image, name: str, sources: Sequence[Record], scratch: Path
+) -> Record:
+    """The record of an image that was made from `sources`, and is never written to disk.
 
     Its cached features go to `scratch`.
     """
-    pixels = np.asarray(image)
-    return {
-        "file_name": name,
-        "image_id": name,
-        "width": image.width,
-        "height": image.height,
-        "annotations": [],
-        "pixels": pixels,
-        "pixels_hash": hashlib.sha256(pixels).hexdigest(),
-        "source_files": list(sources),
-        "scratch": str(scratch),
-    }
+    more = {"source_hashes": [*map(hash_image, sources)], "scratch": str(scratch)}
+    return in_memory(np.asarray(image), name) | more
 
 
 def read_image(record: Record) -> np.ndarray:
@@ -85,7 +77,7 @@ class View:
 
     def key(self, record: Record) -> str:
         steps = [(type(step).__name__, vars(step)) for step in self.transforms]
-        return hash_values(record.get("pixels_hash") or hash_image(record), steps, _code_hash())
+        return hash_values(hash_image(record), steps, _code_hash())
 
     def pixels(self, record: Record) -> Tensor:
         """(3, H, W) uint8."""

@@ -20,7 +20,11 @@ def repair(dataset: Dataset) -> tuple[Dataset, list[Problem]]:
     for record in dataset.records:
         file, sized = record["file_name"], min(record["height"], record["width"]) > 0
         try:
-            header = read_header(file)
+            header = (
+                Header(record["height"], record["width"], 1)
+                if "pixels" in record
+                else read_header(file)
+            )
         except DapeError as error:
             kind = "unreadable_image" if os.path.exists(file) else "missing_image"
             problems.append(Problem(kind, file, f"{error}{'' if sized else ' It is left out.'}"))

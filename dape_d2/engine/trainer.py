@@ -19,11 +19,11 @@ from detectron2.utils.events import CommonMetricPrinter, JSONWriter, Tensorboard
 from torch import Tensor
 
 from ..config import with_classes
-from ..data.dataset import Dataset, Record
+from ..data.dataset import Dataset, Record, hash_images
 from ..data.loader import train_batches, training_records
 from ..utils.distributed import share_batch_norms
 from ..utils.errors import DapeError
-from ..utils.files import hash_files, image_marks
+from ..utils.files import image_marks
 from ..weights import load_weights, save_model, weights_file
 from .checkpoint import AtomicCheckpointer
 from .solver import OptimizerState, build_optimizer, learning_rate
@@ -127,8 +127,8 @@ class Trainer(TrainerBase):
 
     def train(self) -> None:
         records = training_records(self.cfg, self.dataset.records)
-        files = {file for r in records for file in r.get("source_files", [r["file_name"]])}
-        self.model.training_images |= {*image_marks(hash_files(sorted(files)))}
+        for record, hash_ in zip(records, hash_images(records)):
+            self.model.training_images |= {*image_marks(record.get("source_hashes", [hash_]))}
         if self.start_iter == 0:
             with inference_context(self.model), torch.no_grad():
                 self.model.before_training(self.cfg, self.dataset)

@@ -49,9 +49,7 @@ def prepare_evaluation(
     max_detections: int | None = 100,
 ) -> Any:
     """A `COCOeval` that has yet to evaluate."""
-    # Tied scores rank by their images' ids. Numbers come before text, should there be both.
-    keys = [(isinstance(id_ := record["image_id"], str), id_) for record in dataset.records]
-    order = sorted(range(len(keys)), key=keys.__getitem__)
+    order = image_order(dataset)
     images, classes = np.argsort(order)[detections.images] + 1, detections.classes + 1
     ordered = Dataset(dataset.classes, [dataset.records[index] for index in order])
 
@@ -70,6 +68,12 @@ def prepare_evaluation(
         )
     evaluation.params.maxDets = [max_detections or int(np.bincount(images).max(initial=1))]
     return evaluation
+
+
+def image_order(dataset: Dataset) -> list[int]:
+    """Tied scores rank by their images' ids. Numbers come before text, should there be both."""
+    keys = [(isinstance(id_ := record["image_id"], str), id_) for record in dataset.records]
+    return sorted(range(len(keys)), key=keys.__getitem__)
 
 
 def _ground_truth(dataset: Dataset, with_masks: bool) -> COCO:

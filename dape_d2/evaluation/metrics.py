@@ -25,6 +25,9 @@ class Detections(NamedTuple):
     scores: np.ndarray
     boxes: np.ndarray
 
+    def take(self, chosen: np.ndarray) -> "Detections":
+        return Detections(*(column[chosen] for column in self))
+
 
 # Returns average precision in percent, as (classes, sizes, IOU_THRESHOLDS); NaN without objects.
 # The first size is "all". COCO's small, medium and large may follow.

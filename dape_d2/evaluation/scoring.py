@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..data.dataset import Dataset
+from ..data.dataset import Dataset, Record, hash_images
 from ..utils.errors import DapeError
-from ..utils.files import hash_files, image_marks
+from ..utils.files import image_marks
 from .metrics import Detections, Metric, summarise
 from .predictions import Row
 
@@ -32,18 +32,22 @@ def training_images_in(dataset: Dataset, marks: Collection[int]) -> set[int] | N
     """The indices of the records among a model's `training_images`; None if it knows none."""
     if not marks:
         return None
-    own = image_marks(hash_files([record["file_name"] for record in dataset.records]))
+    own = image_marks(hash_images(dataset.records))
     return {index for index, mark in enumerate(own) if mark in marks}
 
 
+def is_labelled(record: Record) -> bool:
+    return record.get("background") or not record.get("unlabelled")
+
+
 def labelled(dataset: Dataset) -> Dataset:
-    return with_images(dataset, images_to_score(dataset))[0]
+    return with_images(dataset, images_to_score(dataset))
 
 
 def images_to_score(dataset: Dataset, seen: Collection[int] = ()) -> list[int]:
     """The indices of the records that someone has labelled, and that are not among the `seen`."""
     records = dataset.records
-    known = [i for i, r in enumerate(records) if r.get("background") or not r.get("unlabelled")]
+    known = [i for i, r in enumerate(records) if is_labelled(r)]
     if len(known) < len(records):
         logger.warning(
             "%d images were never labelled, and are left out.", len(records) - len(known)
@@ -62,15 +66,30 @@ def images_to_score(dataset: Dataset, seen: Collection[int] = ()) -> list[int]:
     return [index for index in known if index not in seen]
 
 
-def with_images(
-    dataset: Dataset, images: Sequence[int], rows: Sequence[Row] = ()
-) -> tuple[Dataset, Sequence[Row]]:
-    """The data and the detections of only these records."""
-    if len(images) == len(dataset.records):
-        return dataset, rows
+def with_images(dataset: Dataset, images: Sequence[int]) -> Dataset:
+    return replace(dataset, records=[dataset.records[index] for index in images])
+
+
+def rows_of(rows: Sequence[Row], images: Sequence[int]) -> list[Row]:
+    """The detections that go with the result of `with_images`."""
     places = {old: new for new, old in enumerate(images)}
-    kept = [(places[image], *rest) for image, *rest in rows if image in places]
-    return replace(dataset, records=[dataset.records[index] for index in images]), kept
+    return [(places[row[0]], *row[1:]) for row in rows if row[0] in places]
+
+
+def held_out(
+    dataset: Dataset, seen: Collection[int] | None, with_seen: bool
+) -> tuple[list[int], dict[str, int | None]]:
+    """The images to score, and their counts. `seen` is None if unknown."""
+    scored = images_to_score(dataset, () if with_seen else seen or ())
+    trained = None if seen is None else len({*seen}.intersection(scored))
+    return scored, {"images": len(scored), "training_images": trained}
+
+
+def notes_on(counts: dict[str, int | None], seen: Collection[int] | None) -> list[str]:
+    """What a reader should know of `held_out`'s result."""
+    if trained := counts["training_images"]:
+        return [f"Not a test score: the model learned from {trained} of these images."]
+    return [f"Without the {len(seen)} images that the model learned from."] if seen else []
 
 
 def to_detections(dataset: Dataset, rows: Sequence[Row]) -> Detections:

@@ -2,7 +2,8 @@
 
 import logging
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from operator import attrgetter
 from pathlib import Path
 
@@ -11,14 +12,14 @@ from detectron2.config import CfgNode
 from filelock import FileLock
 
 from dape_d2.config import with_classes
-from dape_d2.data.dataset import Dataset
-from dape_d2.data.formats import read_data
+from dape_d2.data.dataset import Dataset, hash_images
+from dape_d2.data.memory import Data, is_path, open_data
 from dape_d2.engine.trainer import MODEL_FOLDER
-from dape_d2.predict.predictor import Predictor
 from dape_d2.utils.code import Code, Symbol
 from dape_d2.utils.errors import DapeError, explain
-from dape_d2.utils.files import cache_root, hash_file, hash_values, require_new
+from dape_d2.utils.files import cache_root, hash_file, hash_values, image_marks, require_new
 from dape_d2.weights import weights_file
+from dape_d2.weights.folder import read_training_images
 
 from ..config import load_config, load_model_config
 from ..heads import GENERAL_HEAD
@@ -28,7 +29,9 @@ from ..pipeline.stage import Stage
 from ..pipeline.steps import MODEL_FILE
 from .efforts import EFFORTS
 from .examples import choose_examples
+from .model import Model, load
 from .settings import IN_DOMAIN, has_tiles, parts_of, recipe_for, settings_for
+from .validation import given_validation, left_over, own_validation, publish, rehearse, validate
 
 LIMITS = ("MODEL.DAPE.NUM_QUERIES", "META.TEST_WAYS", "TEST.DETECTIONS_PER_IMAGE")
 # Keys that would have no effect, and what to use in their place.
@@ -39,35 +42,34 @@ SUPERSEDED = {"SEED": "--seed", "SOLVER.MAX_ITER": "ADAPT.MIN_ITER and ADAPT.MAX
 logger = logging.getLogger(__name__)
 
 
-def load(
-    path: str | Path, overrides: Sequence[str] = (), method: str | Path | None = None
-) -> Predictor:
-    """A saved model. `load_model_config` describes the arguments."""
-    return Predictor(load_model_config(path, overrides, method))
-
-
 def adapt(
-    data: str | Path,
+    data: Data,
     shots: int | None = None,
     *,
     seed: int = 0,
     effort: str | None = None,
     images: str | Path | None = None,
     part: str | None = None,
+    complete: bool = False,
+    val: Data | None = None,
+    val_images: str | Path | None = None,
     base: str | Path | None = None,
     overrides: Sequence[str] = (),
     out: str | Path | None = None,
-) -> Predictor:
+) -> Model:
     """Learn the classes of a user's annotations. An interrupted call resumes when it is repeated.
 
     Args:
+        data: annotations, or pairs of an image and its (x0, y0, x1, y1) boxes by class name.
         shots: learn from at most this many boxes a class, drawn by `seed`, and not from all.
         effort: "none" for no training step, "normal" (the default) or "high".
         images: their folder, if that is not in a usual place.
         part: which to read, if not the one for training.
+        complete: whether every object is labelled, so that all else is background.
+        val: fully labelled data for the threshold and the report; by default the data's val part.
         base: a model to go on from. Its classes that the data lacks stay as they are.
         overrides: alternating config keys and values.
-        out: a new folder to save the model in.
+        out: a new folder to save the model in. The report goes beside it.
     """
     if out is not None:
         require_new(Path(out), folder=True)
@@ -78,8 +80,31 @@ def adapt(
     known = load_model_config(base, overrides) if base else None
     if known and ClassMaps.__name__ != known.MODEL.META_ARCHITECTURE:
         raise DapeError(f"{base} cannot take on classes: it is not a model that adapt made.")
-    dataset = read_data(data, images, part, purpose="train")
-    return learn(choose_examples(dataset, data, shots, seed), known, overrides, seed, out)
+    dataset, name = open_data(data, images, part, "train"), data if is_path(data) else "The data"
+    examples = choose_examples(dataset, str(name), shots, seed, complete)
+    earlier = {*read_training_images(_start(known, overrides))}
+    seen = earlier | {*image_marks(hash_images(examples.records))}
+    classes, _ = _joint_classes(examples, known)
+    if val is not None:
+        held = given_validation(val, val_images, classes, seen)
+    else:
+        held = own_validation(data, images, classes, seen)
+    if shots and not held:
+        held = left_over(dataset, examples, complete, seen)
+
+    cfg, start, training = _prepare(examples, known, overrides, seed)
+    with _trained(cfg, start, training) as (model, kept):
+        if held:
+            model.report = validate(model, held, "TEST.SCORE_THRESH" not in overrides[::2])
+        if out is not None:
+            _save(model, Path(out), kept)
+    if out is not None:
+        if not model.report:
+            EFFORTS["none"].scale_work(cfg, (), has_tiles(cfg, training))
+            with _trained(cfg, start, training) as (untrained, _):
+                model.report = rehearse(untrained, examples, earlier)
+        publish(model.report, Path(out))
+    return model
 
 
 def refuse_superseded(overrides: Sequence[str]) -> None:
@@ -88,27 +113,33 @@ def refuse_superseded(overrides: Sequence[str]) -> None:
             raise DapeError(f"{key} has no effect here. Use {SUPERSEDED[key]}.")
 
 
-def learn(
-    dataset: Dataset,
-    known: CfgNode | None,
-    overrides: Sequence[str],
-    seed: int,
-    out: str | Path | None,
-) -> Predictor:
-    """`adapt`, from the result of `choose_examples` and the config of any base model."""
-    classes, ids = _joint_classes(dataset, known)
-    cfg, start = _plan(dataset, known, overrides)
-    cfg = with_classes(cfg, classes)
+def learn(examples: Dataset, overrides: Sequence[str], seed: int, out: Path) -> None:
+    """`adapt` from the result of `choose_examples`, without validation or a report."""
+    with _trained(*_prepare(examples, None, overrides, seed)) as (model, kept):
+        _save(model, out, kept)
+
+
+def _prepare(
+    examples: Dataset, known: CfgNode | None, overrides: Sequence[str], seed: int
+) -> tuple[CfgNode, Path, Dataset]:
+    """The config, the model to start from, and the examples with all of the result's classes."""
+    classes, ids = _joint_classes(examples, known)
+    start = _start(known, overrides)
+    cfg = with_classes(_plan(examples, start, known, overrides), classes)
     cfg.SEED, cfg.MODEL.FOLDER, cfg.MODEL.CLASS_IDS = seed, "", ids
-    stage = _training(cfg, start, dataset.including(classes).select(classes))
+    return cfg, start, examples.including(classes).select(classes)
+
+
+@contextmanager
+def _trained(cfg: CfgNode, start: Path, dataset: Dataset) -> Iterator[tuple[Model, Path]]:
+    """The model, and where it is kept until the block ends well."""
+    stage = _training(cfg.clone(), start, dataset)
     with FileLock(stage.folder.with_suffix(".lock")):  # another run may be about to clear it away
         stage.run()
         model = load(stage.folder / MODEL_FOLDER, ["MODEL.DEVICE", cfg.MODEL.DEVICE])
         model.cfg.MODEL.FOLDER = ""
-        if out is not None:
-            _save(model, Path(out), stage.folder / MODEL_FOLDER)
+        yield model, stage.folder / MODEL_FOLDER
         shutil.rmtree(stage.folder)
-    return model
 
 
 def _training(cfg: CfgNode, start: Path, dataset: Dataset) -> Stage:
@@ -124,7 +155,7 @@ def _training(cfg: CfgNode, start: Path, dataset: Dataset) -> Stage:
     return Stage(name=cache_root() / "adapt/run", key=key, produce=train, product=MODEL_FILE)
 
 
-def _save(model: Predictor, out: Path, kept: Path) -> None:
+def _save(model: Model, out: Path, kept: Path) -> None:
     try:
         model.save(out)
     except (DapeError, OSError) as error:
@@ -134,13 +165,17 @@ def _save(model: Predictor, out: Path, kept: Path) -> None:
         ) from error
 
 
-def _plan(
-    dataset: Dataset, known: CfgNode | None, overrides: Sequence[str]
-) -> tuple[CfgNode, Path]:
-    """The config to train by, and the model to start from."""
+def _start(known: CfgNode | None, overrides: Sequence[str]) -> Path:
+    """The model to start from."""
     asked = load_config(IN_DOMAIN, overrides, METHOD.presets)
-    start = Path(known.MODEL.FOLDER if known else asked.MODEL.WEIGHTS or GENERAL_HEAD)
-    effort = EFFORTS[asked.ADAPT.EFFORT]
+    return Path(known.MODEL.FOLDER if known else asked.MODEL.WEIGHTS or GENERAL_HEAD)
+
+
+def _plan(
+    dataset: Dataset, start: Path, known: CfgNode | None, overrides: Sequence[str]
+) -> CfgNode:
+    """The config to train by."""
+    effort = EFFORTS[load_config(IN_DOMAIN, overrides).ADAPT.EFFORT]
     settings = [*settings_for(dataset, effort), *parts_of(start), *overrides]
     in_domain = load_config(IN_DOMAIN, settings)
     if known:
@@ -152,7 +187,7 @@ def _plan(
         cfg.ADAPT.LR_FACTORS = [pair for pair in cfg.ADAPT.LR_FACTORS if "refiner" not in pair[0]]
     effort.scale_work(cfg, overrides[::2], has_tiles(known or cfg, dataset))
     if known is None:
-        return cfg, start
+        return cfg
     # Whatever the recipe, anything but the data's classes' filters would change the others.
     known.ADAPT = cfg.ADAPT
     known.ADAPT.update(
@@ -161,7 +196,7 @@ def _plan(
         BASE_LR=in_domain.ADAPT.BASE_LR,
         LR_FACTORS=in_domain.ADAPT.LR_FACTORS,
     )
-    return known, start
+    return known
 
 
 def _make_room(known: CfgNode, wanted: CfgNode, overridden: Sequence[str]) -> None:

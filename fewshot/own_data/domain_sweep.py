@@ -15,7 +15,7 @@ from dape_d2.data.formats import read_data
 from dape_d2.data.formats.coco import read_coco
 from dape_d2.engine.trainer import MODEL_FOLDER
 from dape_d2.evaluation.scoring import to_detections
-from dape_d2.predict.media import predict_dataset
+from dape_d2.predict.assessment import find_all
 from dape_d2.utils.errors import DapeError
 from dape_d2.utils.files import hash_values
 
@@ -32,8 +32,9 @@ from ..protocol.domains import SHOT_FILES
 from ..protocol.exact_sampler import ExactSampler
 from ..protocol.shots import Request, Sampler
 from ..report.record import Conditions
-from .adaptation import learn, load, refuse_superseded
+from .adaptation import learn, refuse_superseded
 from .examples import choose_examples
+from .model import load
 from .settings import CROSS_DOMAIN, IN_DOMAIN
 
 
@@ -160,7 +161,7 @@ def adapt_as_user(
     ids = tuple(class_ids[name] for name in dataset.classes) if class_ids else None
     examples = choose_examples(replace(dataset, class_ids=ids), file, None, seed)
     shutil.rmtree(out := folder / MODEL_FOLDER, ignore_errors=True)
-    learn(examples, None, [*overrides, "MODEL.WEIGHTS", str(base / MODEL_FOLDER)], seed, out)
+    learn(examples, [*overrides, "MODEL.WEIGHTS", str(base / MODEL_FOLDER)], seed, out)
 
 
 def score_as_user(
@@ -177,7 +178,7 @@ def score_as_user(
     cfg, test = scoring.cfg, scoring.test
     predictor = load(adapted / MODEL_FOLDER, ["MODEL.DEVICE", cfg.MODEL.DEVICE], method)
     predictor.cache = build_feature_cache(predictor.cfg)
-    detections = to_detections(test, predict_dataset(predictor, test))
+    detections = to_detections(test, [row for row, _ in find_all(predictor, test)])
     shared = shared_classes(base / MODEL_FOLDER, test.classes)
     scoring = scoring._replace(cfg=predictor.cfg, novel=test.classes)
     steps.record(scoring, detections, conditions, seed, base, shots_hash, folder, shared)

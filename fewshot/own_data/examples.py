@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dape_d2.data.dataset import Dataset, Record
 from dape_d2.data.images import check_decodes
-from dape_d2.data.loader import NEGATIVE, annotated
+from dape_d2.data.loader import COMPLETE, NEGATIVE, annotated
 from dape_d2.utils.errors import DapeError
 from dape_d2.utils.files import hash_values
 
@@ -18,8 +18,14 @@ MIN_NEGATIVES_KEPT = 50
 logger = logging.getLogger(__name__)
 
 
-def choose_examples(dataset: Dataset, data: str | Path, shots: int | None, seed: int) -> Dataset:
-    """The images with the boxes to learn, then those that the annotations call empty."""
+def choose_examples(
+    dataset: Dataset, data: str | Path, shots: int | None, seed: int, complete: bool = False
+) -> Dataset:
+    """The images with the boxes to learn, then those that the annotations call empty.
+
+    Args:
+        complete: whether every object of the data's classes is labelled.
+    """
     empty = [r for r in dataset.records if not (r["annotations"] or r.get("unlabelled"))]
     dataset = _with_lone_difficult_boxes(dataset)
     candidates = SeededOrder(dataset).candidates
@@ -31,29 +37,38 @@ def choose_examples(dataset: Dataset, data: str | Path, shots: int | None, seed:
         logger.info("%d images were never labelled, and are not used", unlabelled)
     dataset = dataset.select(usable)
     dataset = replace(dataset, records=annotated(dataset.records))
-    labelled = len(dataset.records)
+    labelled = {record["image_id"]: len(record["annotations"]) for record in dataset.records}
     if shots is not None:
         dataset = SeededOrder(dataset).take_at_most(shots, seed)
+    if complete:
+        # A crowd, or a box that was not drawn as a shot, is no background.
+        flags = (
+            sum(not box.get("iscrowd") for box in r["annotations"]) == labelled[r["image_id"]]
+            for r in dataset.records
+        )
+        records = [record | {COMPLETE: flag} for record, flag in zip(dataset.records, flags)]
+        dataset = replace(dataset, records=records)
     counts = ", ".join(f"{name} {count}" for name, count in dataset.counts().items())
     logger.info("Boxes to learn from: %s", counts)
 
     order = sorted(range(len(empty)), key=lambda i: hash_values(seed, empty[i]["image_id"]))
     negatives = [empty[i] for i in sorted(order[: max(len(dataset.records), MIN_NEGATIVES_KEPT)])]
-    negatives = [*filter(_is_readable, negatives)]
+    negatives = [*filter(is_readable, negatives)]
     if empty:
         logger.info("Empty images to learn as background: %d of %d", len(negatives), len(empty))
-    if len(empty) > labelled:
+    if len(empty) > len(labelled):
         logger.warning(
             "Most images are listed as empty. Remove any that are merely not labelled yet."
         )
     return replace(dataset, records=[*dataset.records, *(r | {NEGATIVE: True} for r in negatives)])
 
 
-def _is_readable(record: Record) -> bool:
+def is_readable(record: Record) -> bool:
     try:
-        check_decodes(record["file_name"])
+        if "pixels" not in record:
+            check_decodes(record["file_name"])
     except DapeError as error:
-        logger.warning("%s It has no box, and is left out.", error)
+        logger.warning("%s It is left out.", error)
         return False
     return True
 

@@ -13,12 +13,13 @@ from torch.overrides import TorchFunctionMode
 from torchvision.ops import box_iou
 
 from dape_d2.predict.duplicates import rival_classes
+from dape_d2.predict.predictor import Predictor
 from dape_d2.utils.errors import DapeError
 from dape_d2.utils.files import atomic_path, require_new
 
+from ..config import load_model_config
 from ..methods.class_maps import ClassMaps
 from ..methods.class_maps.encoder import survivors
-from .adaptation import load
 
 OPSET = 18
 # How long a chain of boxes of rival classes the graph resolves.
@@ -76,11 +77,13 @@ def export_onnx(folder: Path, out: Path) -> None:
     require_new(out)
     if importlib.util.find_spec("onnxscript") is None:
         raise DapeError("Export needs two more packages: pip install onnxscript onnxruntime")
-    predictor = load(folder, ["MODEL.DEVICE", "cpu", "MODEL.PRECISION", "fp32"])
+    predictor = Predictor(
+        load_model_config(folder, ["MODEL.DEVICE", "cpu", "MODEL.PRECISION", "fp32"])
+    )
     cfg, model = predictor.cfg, predictor.model
     if not isinstance(model, ClassMaps):
         raise DapeError(
-            f"{folder} is a {cfg.MODEL.META_ARCHITECTURE}. Only the models of `dape adapt` and of "
+            f"The model is a {cfg.MODEL.META_ARCHITECTURE}. Only those of `dape adapt` and of "
             "class-maps can be exported."
         )
     # Of no special shape, or the exporter would build that in.

@@ -4,6 +4,6 @@ path -> scope (an inventory of files) -> entries (parsed, with their images) -> 
 -> assemble (a data set). One module a format does the parsing and nothing else.
 """
 
-from .discovery import read_data
+from .discovery import read_data, read_validation
 
-__all__ = ["read_data"]
+__all__ = ["read_data", "read_validation"]

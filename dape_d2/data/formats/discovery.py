@@ -8,6 +8,7 @@ from ...utils.errors import DapeError
 from ..dataset import Dataset
 from ..problems import log_problems
 from .assemble import assemble
+from .entries import Entry
 from .part_names import (
     PART_WORDS,
     TEST,
@@ -50,7 +51,37 @@ def read_data(
     division = divide(scope, training=not testing)
     if division.unclear:
         raise DapeError(f"{path}: {unclear_message(division)}")
-    entries = division.parts[choose(path, division, part, purpose)]
+    return _assembled(path, division, division.parts[choose(path, division, part, purpose)])
+
+
+def read_validation(path: str | Path, images: str | Path | None, named: bool) -> Dataset | None:
+    """The data's validation part, without any image of its test part; None if it has no object.
+
+    Args:
+        named: whether the user gave it for validation. Then undivided data is taken whole, and
+            data without such a part is refused.
+    """
+    path = Path(path)
+    division = divide(survey(path, Path(images) if images else None), training=False)
+    if division.unclear:
+        raise DapeError(f"{path}: {unclear_message(division)}")
+    name = VAL
+    if not named:
+        division.problems.clear()  # told when the training part was read
+    elif WHOLE not in division.parts:
+        name = choose(path, division, VAL, None)
+    elif _own_part(path.absolute()) == TEST:
+        raise DapeError(f"{path} is a test part, which must not choose a model's threshold.")
+    else:
+        name = WHOLE
+    tested = {entry.image for entry in division.parts.get(TEST, ())}
+    entries = [entry for entry in division.parts.get(name, ()) if entry.image not in tested]
+    if not any(entry.record["annotations"] for entry in entries):
+        return None
+    return _assembled(path, division, entries)
+
+
+def _assembled(path: Path, division: Division, entries: list[Entry]) -> Dataset:
     dataset, problems = assemble(entries, (e for own in division.parts.values() for e in own))
     log_problems([*division.problems, *problems])
     if not dataset.records:

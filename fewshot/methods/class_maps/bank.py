@@ -2,7 +2,8 @@
 
 import zlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -94,7 +95,7 @@ class ExemplarBank(nn.Module):
     @property
     def filled(self) -> Tensor:
         """(K,) whether a class has supports."""
-        return self.sources[:, 0] != EMPTY
+        return self.counts > 0
 
     @property
     def counts(self) -> Tensor:
@@ -103,6 +104,15 @@ class ExemplarBank(nn.Module):
     def clear(self) -> None:
         self.supports.zero_()
         self.sources.fill_(EMPTY)
+
+    @contextmanager
+    def without(self, source: int) -> Iterator[None]:
+        """For a while, as if one image had given no support."""
+        kept, self.sources = self.sources, self.sources.masked_fill(self.sources == source, EMPTY)
+        try:
+            yield
+        finally:
+            self.sources = kept
 
     def add(self, supports: Tensor, sizes: Tensor, classes: Tensor, source: int) -> None:
         """In a full bank, a support takes the place of the oldest."""

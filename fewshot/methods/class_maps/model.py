@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from dape_d2.config.checks import require_multiple
 from dape_d2.data.dataset import Dataset, Record
-from dape_d2.data.loader import NEGATIVE, annotated
+from dape_d2.data.loader import COMPLETE, NEGATIVE, annotated
 from dape_d2.data.mapper import Mapper
 from dape_d2.losses import count_objects
 from dape_d2.modeling.dape import layer_shape, position_encoder
@@ -32,6 +32,7 @@ from .config import FORMER_DEFAULTS, RENAMED, SECTIONS, TEST_KEYS, check_model_c
 from .encoder import MapEncoder, Proposer, clip_boxes, move_boxes
 from .episodes import (
     Episodes,
+    Layout,
     boxes_to_refine,
     draw_turns,
     jittered_objects,
@@ -234,19 +235,31 @@ class ClassMaps(Detector):
         ignored = None
         if episodes.ignore_level:
             labelled = Targets(*(x.repeat_interleave(classes.shape[1], 0) for x in targets))
-            # Nothing in a negative image can be an unlabelled object.
-            levels = [torch.inf if x.get(NEGATIVE) else episodes.ignore_level for x in inputs]
+            sure = (x.get(NEGATIVE) or x.get(COMPLETE) for x in inputs)
+            levels = [torch.inf if own else episodes.ignore_level for own in sure]
             above = evidence.asked_maps(classes) - targets.boxes.new_tensor(levels)[:, None, None]
             ignored = IgnoreRegions(above.flatten(0, 1).clamp(min=-10), labelled)
         losses = vote_losses(decoded.dense, asked, evidence.grid, ignored)
         losses |= query_losses(decoded.layers, decoded.starts, asked, evidence.grid, ignored)
         count = count_objects(inputs)
         losses = {name: loss / count for name, loss in losses.items()}
-        if not self.refiner:
-            return losses
+        if self.refiner:
+            last = decoded.layers.layer(-1)
+            losses |= self._refiner_losses(inputs, layout, evidence, classes, last, asked, ignored)
+        return losses
 
-        last, count = decoded.layers.layer(-1), self.options.TRAINING_CROPS
-        starts, pairs = boxes_to_refine(last, asked, len(inputs), count)
+    def _refiner_losses(
+        self,
+        inputs: Batch,
+        layout: Layout,
+        evidence: Evidence,
+        classes: Tensor,
+        last: Predictions,
+        asked: Targets,
+        ignored: IgnoreRegions | None,
+    ) -> dict[str, Tensor]:
+        assert self.refiner
+        starts, pairs = boxes_to_refine(last, asked, len(inputs), self.options.TRAINING_CROPS)
         crops, labels = layout.cut([x["image"] for x in inputs], starts), classes.flatten()[pairs]
         with autocast(self.precision, self.device):
             cues, starts = evidence.cues(labels, starts), starts.flatten(0, 1)
@@ -255,7 +268,7 @@ class ClassMaps(Detector):
         trusted = ignored.take(pairs).trusted_boxes(starts, evidence.grid) if ignored else 1
         asked = Targets(*(x[pairs] for x in asked))
         rivalry = rivalry_loss(refined, starts, asked, labels.flatten(), self.learning)
-        return losses | refiner_losses(refined, starts, asked, trusted) | {"loss_rivals": rivalry}
+        return refiner_losses(refined, starts, asked, trusted) | {"loss_rivals": rivalry}
 
     def detect(self, inputs: Batch) -> list[Instances]:
         features = [self.backbone.features_of(image).to(self.device) for image in inputs]
@@ -343,7 +356,9 @@ class ClassMaps(Detector):
             self.bank.clear()
             if self.options.ON_SHOTS and cfg.ADAPT.OWN_SPACE:
                 # Mosaics show more of the objects, and less else, than real images do.
-                records = [r for r in dataset.records if "pixels" not in r] or dataset.records
+                records = [
+                    r for r in dataset.records if "source_hashes" not in r
+                ] or dataset.records
                 self.move_space(mapper, records)
         self.take_supports(mapper, dataset, self.options.ON_SHOTS and cfg.ADAPT.UPDATE_KNOWN)
 

@@ -16,8 +16,8 @@ from detectron2.config import CfgNode
 from PIL import Image, ImageEnhance
 
 from dape_d2.data.dataset import Dataset, Record, make_annotation, xyxy
-from dape_d2.data.loader import NEGATIVE
-from dape_d2.data.mapper import in_memory, read_image
+from dape_d2.data.loader import COMPLETE, NEGATIVE
+from dape_d2.data.mapper import pieced_together, read_image
 from dape_d2.predict.tiling import Tiling, Window
 from dape_d2.utils.progress import track
 
@@ -156,18 +156,19 @@ def make_mosaics(
 
     canvases = [Image.new("RGB", size) for _ in range(count)]
     annotations: list[list[Record]] = [[] for _ in range(count)]
-    files: list[list[str]] = [[] for _ in range(count)]
+    sources: list[list[Record]] = [[] for _ in range(count)]
     for index in track(sorted(pieces), "Mosaics"):  # each image is decoded once
         record = dataset.records[index]
         image = Image.fromarray(read_image(record))
         for mosaic, piece in pieces[index]:
             canvases[mosaic].paste(_pixels(image, piece), piece.cell[:2])
             annotations[mosaic] += _annotations(*labelled[index], piece, record["image_id"])
-            files[mosaic].append(record["file_name"])
+            sources[mosaic].append(record)
     return [
-        in_memory(canvas, f"mosaic {mosaic}", own_files, folder)
+        pieced_together(canvas, f"mosaic {mosaic}", shown, folder)
+        | {COMPLETE: all(record.get(COMPLETE) for record in shown)}
         | {"annotations": own, "sources": [annotation["source"] for annotation in own]}
-        for mosaic, (canvas, own, own_files) in enumerate(zip(canvases, annotations, files))
+        for mosaic, (canvas, own, shown) in enumerate(zip(canvases, annotations, sources))
     ]
 
 
@@ -178,7 +179,7 @@ def _negative_tiles(
     for window in rng.permutation(tiling.windows(image.height, image.width))[:TILES_PER_NEGATIVE]:
         (tile := image.crop(tuple(window.tolist()))).thumbnail((side, side))
         name = f"{record['image_id']} {window}"
-        yield in_memory(tile, name, [record["file_name"]], folder) | {NEGATIVE: True}
+        yield pieced_together(tile, name, [record], folder) | {NEGATIVE: True}
 
 
 def is_tiled(record: Record, tiling: Tiling) -> bool:

@@ -1,0 +1,67 @@
+"""A model's detections on labelled images, and its report on them."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ..data.dataset import Dataset, Record
+from ..data.images import read_header
+from ..evaluation import METRICS
+from ..evaluation.predictions import Row
+from ..evaluation.report import Report
+from ..evaluation.scoring import check_classes, held_out, notes_on, training_images_in, with_images
+from ..utils.errors import DapeError
+from ..utils.progress import track
+from .entries import to_rows
+from .predictor import Predictor
+
+logger = logging.getLogger(__name__)
+
+
+class Finding(NamedTuple):
+    row: Row
+    runner_up: bool
+
+
+def find_in(
+    predictor: Predictor, record: Record, index: int, tiles: bool = True
+) -> Iterator[Finding]:
+    found = predictor.detect(record.get("pixels", record["file_name"]), tiles)
+    return map(Finding, ((index, *row) for row in to_rows(found)), found.runner_up.tolist())
+
+
+def find_all(predictor: Predictor, dataset: Dataset, tiles: bool = True) -> list[Finding]:
+    """The very detections that `predictions.json` would hold for these images."""
+    for record in dataset.records:  # a missing image should not come to light an hour later
+        if "pixels" not in record:
+            read_header(record["file_name"])
+    records = enumerate(track(dataset.records, "Predicting"))
+    return [one for index, record in records for one in find_in(predictor, record, index, tiles)]
+
+
+def to_report(
+    dataset: Dataset, findings: Sequence[Finding], threshold: float, **more: Any
+) -> Report:
+    shown = [row for row, runner_up in findings if row[2] >= threshold and not runner_up]
+    rows = [row for row, _ in findings]
+    return Report(dataset=dataset, rows=rows, shown=shown, threshold=threshold, **more)
+
+
+def evaluate(
+    predictor: Predictor,
+    dataset: Dataset,
+    threshold: float | None = None,
+    tiles: bool = True,
+    metric: str = "coco",
+    with_training_images: bool = False,
+) -> Report:
+    """On the labelled images, by default only on those that the model did not learn from."""
+    if metric not in METRICS:
+        raise DapeError(f"There is no metric {metric!r}; choose from {', '.join(METRICS)}.")
+    threshold = predictor.threshold(threshold)
+    if (seen := training_images_in(dataset, predictor.model.training_images)) is None:
+        logger.warning("The model does not know its training images. Are these others?")
+    scored, counts = held_out(dataset, seen, with_training_images)
+    check_classes(dataset := with_images(dataset, scored), predictor.classes)
+    more = {"facts": counts, "notes": notes_on(counts, seen), "metric": METRICS[metric]}
+    return to_report(dataset, find_all(predictor, dataset, tiles), threshold, **more)
