@@ -13,11 +13,14 @@ from ..utils.errors import DapeError
 from ..utils.files import atomic_path, hash_file
 from .journal import JOURNAL_FILE, Journal, read_journal
 from .outputs import Plan
+from .saving.updates import check_replaceable
 
 LOCK_FILE = ".predict.lock"
 # What `atomic_path` leaves when its process is killed.
 TEMPORARY = ".[0-9a-f]*.[0-9]*.tmp"
 CHOICE = "Choose another --out, or pass --overwrite."
+# For files from before these were settings.
+UNSTATED = {"masks": False, "pictures": True}
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +40,7 @@ def open_folder(
     """
     plan.out.mkdir(parents=True, exist_ok=True)
     with _locked(plan.out):
+        check_replaceable(plan.out, plan.formats, overwrite)
         done = _prepare(plan, settings, overwrite)
         with closing(Journal(plan.out / JOURNAL_FILE)) as journal:
             if journal.images:
@@ -103,11 +107,15 @@ def _check(records: Iterator[Record], plan: Plan, settings: Record) -> tuple[set
                 unfinished.add(record["file"])
                 continue
             if (file := record["file"]) not in begun:
-                _check_settings(stated, settings)
+                _check_settings(UNSTATED | stated, settings)
                 _check_input(record, plan)
                 begun.add(file)
-            # Whether a page was the last shows only when the file is read.
-            if "page" in record or not is_written(plan.out / record["picture"]):
+            # Whether a page was the last shows only when the file is read, and so does
+            # whether a frame was, unless the video's copy is there.
+            whole = (
+                is_written(plan.out / record["picture"]) if plan.draws else "frame" not in record
+            )
+            if "page" in record or not whole:
                 unfinished.add(file)
     except (KeyError, TypeError, ValueError):
         raise Mismatch("does not say how it was made") from None
@@ -116,7 +124,10 @@ def _check(records: Iterator[Record], plan: Plan, settings: Record) -> tuple[set
 
 def _check_settings(stated: Record, settings: Record) -> None:
     if stated["model"] != settings["model"]:
-        raise Mismatch("is of another model, or another version of DAPE")
+        raise Mismatch("is of another model or config, or another version of DAPE")
+    if stated["classes"] != settings["classes"]:
+        names = ", ".join(c["name"] for c in stated["classes"])
+        raise Mismatch(f"was made for other classes: {names}")
     for key, value in settings.items():
         if stated[key] != value:
             raise Mismatch(f"was made with {key} {stated[key]}, not {value}")

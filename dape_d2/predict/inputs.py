@@ -24,7 +24,7 @@ def is_video(file: str) -> bool:
     return os.path.splitext(file)[1].lower() in VIDEO_SUFFIXES
 
 
-def _is_media(name: str) -> bool:
+def is_media(name: str) -> bool:
     """macOS keeps a file's metadata under its name, with "._" before it."""
     is_image = os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES
     return (is_image or is_video(name)) and not name.startswith("._")
@@ -56,16 +56,16 @@ def _walk(folder: str, out: str, seen: set[str]) -> Iterator[tuple[str, str | No
         suffix = os.path.splitext(name)[1].lower()
         if os.path.isdir(path):
             if name.startswith("."):
-                if any(_is_media(file) for _, _, files in os.walk(path) for file in files):
+                if any(is_media(file) for _, _, files in os.walk(path) for file in files):
                     yield path, "the folder is hidden"
             elif os.path.realpath(path) != out:
                 yield from _walk(path, out, seen)
             else:
                 yield from ((file, reason or IN_OUT) for file, reason in _walk(path, out, seen))
         elif name.startswith("."):
-            if _is_media(name):
+            if is_media(name):
                 yield path, "it is hidden"
-        elif _is_media(name):
+        elif is_media(name):
             # A pipe would never end. A dead link fails when it is read.
             special = os.path.exists(path) and not os.path.isfile(path)
             yield path, "it is no ordinary file" if special else None

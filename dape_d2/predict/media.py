@@ -6,6 +6,7 @@ import itertools
 import json
 import logging
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,10 +32,11 @@ from .journal import Journal
 from .outputs import Plan
 from .pictures import JPEG_QUALITY, draw_instances
 from .predictor import Predictor
+from .saving.samples import MAX_JPEG_SIDE, write_bytes
+from .saving.updates import update_formats
 
 GO_ON = "What is done is saved; run the same command to go on."
 MAX_SKIPPED_LINES = 10
-MAX_JPEG_SIDE = 65_500
 
 logger = logging.getLogger(__name__)
 
@@ -58,13 +60,16 @@ class Summary(NamedTuple):
 
 @dataclass(frozen=True)
 class Annotator:
+    """`masks` says that the predictor is one `with_masks`."""
+
     predictor: Predictor
     threshold: float
     tiles: bool = True
+    masks: bool = False
 
     def run(self, plan: Plan, overwrite: bool = False) -> Summary:
-        """Write the plan's pictures and the predictions, going on from an earlier run's."""
-        settings = self._settings()
+        """Write the plan's pictures, predictions and formats, going on from an earlier run's."""
+        settings = self._settings(plan)
         with open_folder(plan, settings, overwrite) as (journal, done):
             _log_skipped(plan)
             try:
@@ -76,6 +81,7 @@ class Annotator:
                     settings | {"failed": failed, "skipped": skipped},
                     (line for file in plan.pictures for line in journal.lines(file)),
                 )
+                update_formats(plan.out, plan.formats, overwrite)
             except OSError as error:  # in writing: after a full disk, every other file would fail
                 raise DapeError(f"{explain(error)} {GO_ON}") from error
             except KeyboardInterrupt:
@@ -84,14 +90,17 @@ class Annotator:
             journal.path.unlink()
         return Summary(journal.images, journal.detections, failed)
 
-    def _settings(self) -> Record:
+    def _settings(self, plan: Plan) -> Record:
         names = zip(self.predictor.class_ids, self.predictor.classes)
+        wanted = {*self.predictor.wanted}
         return {
             "model": _hash_model(self.predictor),
             "training_images": len(self.predictor.model.training_images),
             "threshold": self.threshold,
             "tiles": self.tiles,
-            "classes": [{"id": id_, "name": name} for id_, name in names],
+            "masks": self.masks,
+            "pictures": plan.draws,
+            "classes": [{"id": id_, "name": name} for id_, name in names if name in wanted],
         }
 
     def _annotate_all(self, files: list[str], plan: Plan, journal: Journal) -> Iterator[Record]:
@@ -114,7 +123,7 @@ class Annotator:
         saved = journal.lines(source["file"])
         for page, pixels in load_pages(source["file"]):
             name, is_saved = plan.picture(source["file"], page), next(saved, None)
-            if is_saved and is_written(plan.out / name):
+            if is_saved and (not name or is_written(plan.out / name)):
                 continue
             found = self.predictor.detect(pixels, self.tiles)
             strong = reported(found, self.threshold)
@@ -124,14 +133,18 @@ class Annotator:
                 # Average precision needs the weak detections too.
                 weak = {"below_threshold": to_rows(found[~strong])}
                 journal.add(place | describe(shown, self.predictor.class_ids) | weak)
-            _save(draw_instances(pixels, shown, self.predictor.classes), plan.out / name)
+            if name:
+                _save(draw_instances(pixels, shown, self.predictor.classes), plan.out / name)
 
     def _video(self, source: Record, plan: Plan, journal: Journal) -> None:
         """The copy is drawn from the entries and encoded whole, so a break leaves no mark."""
         file, classes, damage = source["file"], self.predictor.classes, None
         video: Any = Video(file)
-        saved, target = journal.entries(file), plan.out.absolute() / source["picture"]
-        with atomic_path(target) as copy, video_writer(copy, video) as write:
+        saved = journal.entries(file)
+        with ExitStack() as stack:
+            if plan.draws:
+                copy = stack.enter_context(atomic_path(plan.out.absolute() / source["picture"]))
+                write = stack.enter_context(video_writer(copy, video))
             try:
                 for index, frame in enumerate(track(video, Path(file).name)):
                     if (entry := next(saved, None)) is None:
@@ -139,8 +152,10 @@ class Annotator:
                         shown = found[reported(found, self.threshold)]
                         place = source | {"frame": index, "time": round(float(frame.time), 6)}
                         journal.add(entry := place | describe(shown, self.predictor.class_ids))
-                    picture = draw_instances(frame.pixels, to_instances(entry, classes), classes)
-                    write(frame._replace(pixels=np.asarray(picture)))
+                    if plan.draws:
+                        shown = to_instances(entry, classes)
+                        picture = draw_instances(frame.pixels, shown, classes)
+                        write(frame._replace(pixels=np.asarray(picture)))
             except DamagedVideo as error:
                 # Before the copy appears, which would otherwise mark the video as done.
                 journal.add({"file": file, "error": str(damage := error)})
@@ -172,8 +187,7 @@ def _save(picture: Image.Image, path: Path) -> None:
         raise DapeError(f"{path}: a JPEG cannot have a side of over {MAX_JPEG_SIDE} pixels.")
     # Pillow's own writing takes a short write, as on a full disk, for a whole one.
     picture.save(content := io.BytesIO(), "JPEG", quality=JPEG_QUALITY)
-    with atomic_path(path) as temporary:
-        temporary.write_bytes(content.getbuffer())
+    write_bytes(path, content.getvalue())
 
 
 def _log_skipped(plan: Plan) -> None:

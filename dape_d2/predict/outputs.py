@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..data.formats.locate import fold
+from ..data.formats.locate import fold, is_within
 from ..utils.errors import DapeError
 from .inputs import IN_OUT, find_media, is_video
+from .saving.updates import protect_inputs, saved_paths
 
 # Leaves room for a number and a suffix in the 255 bytes of a name.
 MAX_STEM_BYTES = 240
@@ -21,18 +22,26 @@ class Plan:
     Attributes:
         pictures: by each input's absolute path, the name of its copy in `out`.
         skipped: by path, why a file or folder is not read.
+        formats: what is saved besides predictions.json.
+        draws: whether the copies are made.
     """
 
     out: Path
     pictures: dict[str, str]
     skipped: dict[str, str]
+    formats: Sequence[str] = ()
+    draws: bool = True
 
-    def picture(self, file: str, page: int | None = None) -> str:
-        """The name in `out` of an input's copy, or of a later page's."""
+    def picture(self, file: str, page: int | None = None) -> str | None:
+        """The name in `out` of an input's copy, or of a later page's, if there is to be one."""
+        if not self.draws:
+            return None
         return f"{self._pages(file)}/{page}.jpg" if page else self.pictures[file]
 
     def existing(self, file: str) -> Iterator[Path]:
         """What lies where an input's copies go."""
+        if not self.draws:
+            return
         if os.path.lexists(first := os.path.join(self.out, self.pictures[file])):
             yield Path(first)
         if os.path.isdir(pages := os.path.join(self.out, self._pages(file))):
@@ -42,23 +51,27 @@ class Plan:
         return f"{self.pictures[file].removesuffix('.jpg')}.pages"
 
 
-def plan_outputs(inputs: Sequence[Path], out: Path) -> Plan:
+def plan_outputs(
+    inputs: Sequence[Path], out: Path, formats: Sequence[str] = (), draws: bool = True
+) -> Plan:
     if os.path.lexists(out) and not out.is_dir():
         raise DapeError(f"{out} is a file, not a folder.")
     files: dict[str, str] = {}  # by their real paths
     skipped: dict[str, str] = {}
+    saved = saved_paths(out)
     for path in inputs:
         readable, example = False, ""
         for file, reason in find_media(path, out):
-            if reason:
-                skipped[file], example = reason, f" {file} is skipped: {reason}."
-            else:
-                real = os.path.realpath(file)
+            real = os.path.realpath(file)
+            if not reason:
                 files.setdefault(file if real == file else real, file)
                 readable = True
+            elif not any(is_within(real, place) for place in saved):
+                skipped[file], example = reason, f" {file} is skipped: {reason}."
         if not readable:
             raise DapeError(f"{path} holds no images or videos.{example}")
-    plan = Plan(out, _name_pictures(files.values()), skipped)
+    protect_inputs(out, formats, files.values())
+    plan = Plan(out, _name_pictures(files.values()), skipped, formats, draws)
     taken = {_identity(path): path for file in plan.pictures for path in plan.existing(file)}
     taken.pop(None, None)
     for file in files if taken else ():
