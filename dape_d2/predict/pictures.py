@@ -1,6 +1,5 @@
 """Pictures of detections. Pillow draws them: Detectron2's Visualizer takes longer than a model."""
 
-import colorsys
 import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -14,8 +13,8 @@ from torchvision.ops import nms
 from ..data.dataset import Dataset
 from ..data.mapper import read_image
 from ..evaluation import Detections
-from ..utils.fonts import DEFAULT_FONT, font_for, load_font
 from .fields import patches_of
+from .labels import colour, draw_labels
 
 # A benchmark's small images are enlarged to this long side, so that labels stay legible.
 MIN_PICTURE_SIDE = 480
@@ -26,7 +25,10 @@ JPEG_QUALITY = 90
 
 
 def draw_instances(image: np.ndarray, instances: Instances, classes: Sequence[str]) -> Image.Image:
-    """An RGB image with named boxes, and masks if there are any."""
+    """An RGB image with named boxes, and masks if there are any.
+
+    Labels keep clear of the boxes and of each other. If one finds no place, a legend appears.
+    """
     # The best come last, and so lie on top.
     shown = instances[nms(instances.pred_boxes.tensor, instances.scores, SAME_BOX_IOU).flip(0)]
     boxes, labels = shown.pred_boxes.tensor.round().int().tolist(), shown.pred_classes.tolist()
@@ -37,17 +39,8 @@ def draw_instances(image: np.ndarray, instances: Instances, classes: Sequence[st
     canvas, side = ImageDraw.Draw(picture), math.sqrt(picture.width * picture.height)
     for box, label in zip(boxes, labels):
         canvas.rectangle(box, outline=colour(label), width=max(2, round(side / 400)))
-    size = max(11, round(side / 70))
-    for (x, y, *_), label, score in zip(boxes, labels, shown.scores.tolist()):
-        name = " ".join(classes[label].split())
-        file = font_for(name)
-        text = f"{name if file else f'class {label + 1}'} {score:.0%}"
-        font = load_font(file or DEFAULT_FONT, size)
-        height = sum(font.getmetrics())
-        width = font.getlength(text) + 4
-        x, y = max(0, min(x, picture.width - width)), max(0, y - height)
-        canvas.rectangle((x, y, x + width, y + height), fill=colour(label))
-        canvas.text((x + 2, y), text, fill="black", font=font)
+    size, scores = max(11, round(side / 70)), shown.scores.tolist()
+    draw_labels(picture, boxes[::-1], labels[::-1], scores[::-1], classes, size)
     return picture
 
 
@@ -70,9 +63,3 @@ def draw_detections(
         )
         picture = draw_instances(np.asarray(image), instances, dataset.classes)
         picture.save(folder / f"{Path(record['file_name']).stem}.jpg", quality=JPEG_QUALITY)
-
-
-def colour(label: int) -> tuple[int, ...]:
-    """The RGB of a class number."""
-    # Steps of the golden ratio keep any number of hues apart; all are light enough for black text.
-    return tuple(round(255 * value) for value in colorsys.hsv_to_rgb(label * 0.618 % 1, 0.6, 1.0))
