@@ -19,8 +19,8 @@ from .tiling import Window
 
 SAM = "facebook/sam2.1-hiera-tiny"
 REVISION = "de431c4043854a71d8101e17995dfe596bf101a5"
-# SAM's masks have 256 cells a side, so a box should span this share of its window: eight cells.
-MIN_SHARE = 1 / 32
+# SAM's masks have 256 cells a side, so a box should span this share of its window: 16 cells.
+MIN_SHARE = 1 / 16
 # A window has at least the pixels of SAM's input, since each one costs a pass.
 MIN_WINDOW = 1024
 # Detected boxes may be too tight, so a mask may pass its box by this share of each side.

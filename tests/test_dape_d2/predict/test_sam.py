@@ -95,7 +95,7 @@ def test_a_box_is_whole_and_large_enough_in_its_window(seed):
     low, high = np.reshape(sam.window_for(np.r_[corner, corner + sides], *size[::-1]), (2, 2))
     assert (low >= 0).all() and (high <= size).all()
     assert (low <= corner).all() and (corner + sides <= high).all()
-    assert (high - low).max() <= max(1536, 32 * sides.max())
+    assert (high - low).max() <= max(1536, 16 * sides.max())
 
 
 def test_without_transformers_the_error_names_the_extra(monkeypatch):
