@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from .arguments import Device, ModelFolder, Overrides
+from .arguments import Device, ModelFolder, Overrides, on_device
 from .console import command
 from .data_commands import Data, Images
 
@@ -73,7 +73,7 @@ def suggest(
     with command():
         import fewshot
 
-        predictor = fewshot.load(model, ["MODEL.DEVICE", device] if device else [])
+        predictor = fewshot.load(model, on_device(device))
         for entry in predictor.suggest(inputs, count, out):
             place = "".join(f", {key} {entry[key]}" for key in ("page", "frame") if key in entry)
             print(f"{entry['file']}{place}: {len(entry['detections'])} boxes")

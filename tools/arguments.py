@@ -26,6 +26,11 @@ Classes = Annotated[
 ]
 
 
+def on_device(device: str | None, overrides: list[str] | None = None) -> list[str]:
+    """The overrides, with that of --device."""
+    return [*(overrides or []), *(["MODEL.DEVICE", device] if device else [])]
+
+
 def parse_splits(text: str) -> list[int]:
     if not re.fullmatch(r"split\d+(,\d+)*", text):
         raise BadParameter(f"SPLIT is {text!r}; write split1 or split1,2,3.")

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from typer import BadParameter, Option
 
-from .arguments import AsJson, Classes, Device, Overrides, OwnMethod, Tiles
+from .arguments import AsJson, Classes, Device, Overrides, OwnMethod, Tiles, on_device
 from .console import command
 from .data_commands import Data, Images
 
@@ -69,8 +69,7 @@ def evaluate(
             from dape_d2.predict import assessment
             from fewshot import load
 
-            settings = [*(overrides or []), *(["MODEL.DEVICE", device] if device else [])]
-            predictor = load(str(model), settings, method)
+            predictor = load(str(model), on_device(device, overrides), method)
             report = assessment.evaluate(
                 predictor, dataset, threshold, tiles, metric, with_training_images
             )

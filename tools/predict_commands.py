@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
-from .arguments import Classes, Device, ModelFolder, OwnMethod, Tiles
+from .arguments import Classes, Device, ModelFolder, OwnMethod, Tiles, on_device
 from .console import command
 
 KEY = re.compile(r"[A-Z][A-Z0-9_]*(\.[A-Z][A-Z0-9_]*)*")
@@ -48,7 +48,7 @@ def predict(
 
         inputs, overrides = split_inputs(words)
         plan = plan_outputs(inputs, out, parse_formats(save or ()), pictures)
-        predictor = load(model, [*overrides, *(["MODEL.DEVICE", device] if device else [])], method)
+        predictor = load(model, on_device(device, overrides), method)
         threshold = predictor.threshold(threshold)
         predictor = predictor.only(classes) if classes else predictor
         predictor = predictor.with_masks(threshold) if masks else predictor

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -77,7 +76,7 @@ def read_predictions(path: Path, dataset: Dataset) -> Saved:
             raise ValueError("it is neither `dape predict`'s file nor a list of COCO results")
         if content["format_version"] > FORMAT_VERSION:
             raise ValueError(f"its format {content['format_version']} needs a newer DAPE")
-        rows, shown, seen = _our_results(content["images"], dataset, content.get("threshold", 1))
+        rows, shown, seen = _our_results(content["images"], dataset)
         classes = [c["name"] for c in content["classes"]]
         # Saved as VOC, a name may have escapes.
         unknown = {*classes} - {*dataset.classes}
@@ -125,9 +124,7 @@ def _match(entries: list[Record], records: list[Record]) -> dict[int, Record]:
     return matches | {rest[place]: entry for place, entry in found.items()}
 
 
-def _our_results(
-    entries: list[Record], dataset: Dataset, threshold: float
-) -> tuple[list[Row], list[Row], set[int]]:
+def _our_results(entries: list[Record], dataset: Dataset) -> tuple[list[Row], list[Row], set[int]]:
     matches = _match(entries, dataset.records)
     if not matches:
         raise ValueError("it holds none of the data's images")
@@ -136,15 +133,13 @@ def _our_results(
             "%d images, such as %s, have no predictions. Their objects count as missed.",
             *(len(missing), missing[0]),
         )
-    # Under a threshold lower than the model's, a runner-up could outrank what is shown.
-    cap = math.nextafter(finite(threshold), 0)
     rows, shown = [], []
     for index, entry in sorted(matches.items()):
         record = dataset.records[index]
         if any(entry[side] != record[side] for side in ("height", "width")):
             raise ValueError(f"its {entry['file']} is not of the size of {record['file_name']}")
         strong = [[d["name"], d["score"], *d["bbox"]] for d in entry["detections"]]
-        weak = [[n, min(finite(s), cap), *box] for n, s, *box in entry.get("below_threshold", ())]
+        weak = entry.get("below_threshold", ())
         own = [(index, name, *_numbers(*values)) for name, *values in (*strong, *weak)]
         rows += own
         shown += own[: len(strong)]

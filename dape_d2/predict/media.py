@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import itertools
 import json
 import logging
 from collections.abc import Iterator
@@ -16,10 +15,10 @@ import torch
 from PIL import Image
 
 from .. import __version__
-from ..data.dataset import Dataset, Record
-from ..data.images import load_pages, read_header
+from ..data.dataset import Record
+from ..data.images import load_pages
 from ..data.video import DamagedVideo, Video, video_writer
-from ..evaluation.predictions import PREDICTIONS_FILE, Row, write_predictions
+from ..evaluation.predictions import PREDICTIONS_FILE, write_predictions
 from ..utils.errors import DapeError, explain
 from ..utils.files import atomic_path, hash_file, image_marks
 from ..utils.progress import track
@@ -29,27 +28,15 @@ from .entries import describe, to_instances, to_rows
 from .folder import is_written, open_folder
 from .inputs import is_video
 from .journal import Journal
-from .outputs import Plan
+from .outputs import Plan, log_skipped
 from .pictures import JPEG_QUALITY, draw_instances
 from .predictor import Predictor
 from .saving.samples import MAX_JPEG_SIDE, write_bytes
 from .saving.updates import update_formats
 
 GO_ON = "What is done is saved; run the same command to go on."
-MAX_SKIPPED_LINES = 10
 
 logger = logging.getLogger(__name__)
-
-
-def predict_dataset(predictor: Predictor, dataset: Dataset, tiles: bool = True) -> list[Row]:
-    """The very detections that `predictions.json` would hold for these images."""
-    for record in dataset.records:  # a missing image should not come to light an hour later
-        read_header(record["file_name"])
-    return [
-        (index, *row)
-        for index, record in enumerate(track(dataset.records, "Predicting"))
-        for row in to_rows(predictor.detect(record["file_name"], tiles))
-    ]
 
 
 class Summary(NamedTuple):
@@ -71,7 +58,7 @@ class Annotator:
         """Write the plan's pictures, predictions and formats, going on from an earlier run's."""
         settings = self._settings(plan)
         with open_folder(plan, settings, overwrite) as (journal, done):
-            _log_skipped(plan)
+            log_skipped(plan)
             try:
                 todo = [file for file in plan.pictures if file not in done]
                 failed = [*self._annotate_all(todo, plan, journal)]
@@ -188,10 +175,3 @@ def _save(picture: Image.Image, path: Path) -> None:
     # Pillow's own writing takes a short write, as on a full disk, for a whole one.
     picture.save(content := io.BytesIO(), "JPEG", quality=JPEG_QUALITY)
     write_bytes(path, content.getvalue())
-
-
-def _log_skipped(plan: Plan) -> None:
-    for file, reason in itertools.islice(plan.skipped.items(), MAX_SKIPPED_LINES):
-        logger.warning("%s is skipped: %s.", file, reason)
-    if (more := len(plan.skipped) - MAX_SKIPPED_LINES) > 0:
-        logger.warning("%d more are skipped. %s lists them.", more, PREDICTIONS_FILE)

@@ -1,5 +1,7 @@
 """The plan of a `dape predict` run: its inputs, and the names of their annotated copies."""
 
+import itertools
+import logging
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,12 +9,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..data.formats.locate import fold, is_within
+from ..evaluation.predictions import PREDICTIONS_FILE
 from ..utils.errors import DapeError
 from .inputs import IN_OUT, find_media, is_video
 from .saving.updates import protect_inputs, saved_paths
 
 # Leaves room for a number and a suffix in the 255 bytes of a name.
 MAX_STEM_BYTES = 240
+MAX_SKIPPED_LINES = 10
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -84,6 +90,13 @@ def plan_outputs(
         if is_result or os.path.realpath(file) in files:  # it was also named by itself
             del skipped[file]
     return plan
+
+
+def log_skipped(plan: Plan) -> None:
+    for file, reason in itertools.islice(plan.skipped.items(), MAX_SKIPPED_LINES):
+        logger.warning("%s is skipped: %s.", file, reason)
+    if (more := len(plan.skipped) - MAX_SKIPPED_LINES) > 0:
+        logger.warning("%d more are skipped. %s lists them.", more, PREDICTIONS_FILE)
 
 
 def _name_pictures(files: Iterable[str]) -> dict[str, str]:

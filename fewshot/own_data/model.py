@@ -10,8 +10,7 @@ from dape_d2.data.dataset import Record
 from dape_d2.data.memory import Data, is_path, open_data
 from dape_d2.evaluation.report import Report
 from dape_d2.predict import assessment, suggestions
-from dape_d2.predict.media import _log_skipped as log_skipped
-from dape_d2.predict.outputs import plan_outputs
+from dape_d2.predict.outputs import log_skipped, plan_outputs
 from dape_d2.predict.predictor import Predictor
 from dape_d2.predict.saving import save_formats
 from dape_d2.utils.errors import DapeError

@@ -21,7 +21,6 @@ from typer.testing import CliRunner
 import fewshot
 from dape_d2.data.dataset import Dataset
 from dape_d2.data.formats.coco import to_coco
-from dape_d2.predict import predictor
 from dape_d2.utils.files import hash_file, image_marks
 from dape_d2.weights import save_model
 from dape_tools.cli import app
@@ -46,8 +45,7 @@ def save(file, *objects):
 def blobs(tmp_path, monkeypatch):
     """Works in an empty folder, where any model is the blob detector, with ids 0, 7 and 42."""
     model = blob_predictor("MODEL.CLASS_IDS", [0, 7, 42], masks=True)
-    monkeypatch.setattr(fewshot, "load_model_config", lambda folder, method: folder)
-    monkeypatch.setattr(predictor, "Predictor", lambda _: model)
+    monkeypatch.setattr(fewshot, "load", lambda *_: model)
     monkeypatch.chdir(tmp_path)
     return tmp_path
 
@@ -368,7 +366,7 @@ def test_scoring_a_file_loads_neither_pytorch_nor_a_media_library(twins):
 
 
 def test_images_that_the_model_learned_from_are_no_test(labelled, blobs):
-    whole, model = scores(labelled, "--model", "m"), predictor.Predictor(None).model
+    whole, model = scores(labelled, "--model", "m"), fewshot.load().model
     copy = shutil.copy("data/a/x.png", "renamed.png")
     model.training_images = {*image_marks([hash_file(copy)])}
     dape("predict", "m", "data/a", "data/b", "--out", "found")

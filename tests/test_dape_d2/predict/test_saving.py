@@ -121,13 +121,14 @@ def test_each_data_set_has_the_shown_boxes_on_images_that_any_tool_reads_alike()
     assert len(table("out/detections.csv")) - 1 == len(files("out/crops")) == len(shown)
 
 
-def test_under_a_low_threshold_no_runner_up_outranks_what_is_shown():
+def test_under_a_low_threshold_no_runner_up_counts_as_shown():
     save("in/a.png", RED, ("green", 250, RED[2]), WEAK)
     dape("predict", "m", "in", "--out", "out", "--save", "coco", "--threshold", 0.1)
     (found,) = predictions()["images"]
     assert found["below_threshold"][0][1] > found["detections"][-1]["score"]
-    result = dape("eval", "out/coco.json", "--predictions", "out/predictions.json", "--json")
-    assert json.loads(result.stdout)["AP"] == pytest.approx(100)
+    words = ["eval", "out/coco.json", "--predictions", "out/predictions.json", "--json", "--out"]
+    assert json.loads(dape(*words, "page").stdout)["F1"] == 100
+    assert "Choose no lower" in dape(*words, "other", "--threshold", 0.05).output
 
 
 def test_the_files_hold_what_their_formats_define():
