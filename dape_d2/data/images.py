@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -82,7 +82,7 @@ def load_image(source: ImageSource) -> np.ndarray:
         raise DapeError(
             f"An image is a path, a PIL image, an array or a tensor, not {type(source).__name__}."
         )
-    with _opened(source) as image:
+    with _opened(cast(Path, source)) as image:
         return load_image(image)
 
 

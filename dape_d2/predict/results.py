@@ -23,6 +23,9 @@ class Result(Instances):
     `result["instances"]` is the result itself, for code that expects a Detectron2 model's output.
     """
 
+    _preview: bytes
+    _classes: Sequence[str]
+
     @classmethod
     def of(cls, found: Instances, pixels: np.ndarray, classes: Sequence[str]) -> "Result":
         """From the detections in an (H, W, 3) RGB image, with `pred_masks` for `pred_patches`."""
@@ -48,8 +51,8 @@ class Result(Instances):
         return self._holding(super().to(*args, **kwargs))
 
     def _holding(self, instances: Instances) -> "Result":
-        result = type(self)(self.image_size)
-        vars(result).update(vars(self), _fields=instances.get_fields())
+        result = type(self)(self.image_size, **instances.get_fields())
+        result._preview, result._classes = self._preview, self._classes
         return result
 
     def _repr_jpeg_(self) -> bytes:
