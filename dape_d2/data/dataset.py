@@ -72,7 +72,7 @@ def class_name(text: object) -> str:
 
 def choose_classes(names: Iterable[str], classes: Sequence[str]) -> tuple[str, ...]:
     """The `classes` that a user names, in their order. A name that is none is split at commas."""
-    chosen = []
+    chosen: list[str] = []
     for item in map(class_name, [names] if isinstance(names, str) else names):
         chosen += [item] if item in classes else map(class_name, filter(None, item.split(",")))
     unknown = ", ".join(repr(name) for name in chosen if name not in classes)
@@ -110,6 +110,11 @@ def read_yaml(path: Path) -> Any:
         return yaml.load(read_bytes(path), yaml.BaseLoader)
     except (RecursionError, yaml.YAMLError) as error:
         raise DapeError(f"{path}: not valid YAML: {error}") from error
+
+
+def image_of(record: Record) -> Any:
+    """Its pixels if it is in memory, or else its file."""
+    return record.get("pixels", record["file_name"])
 
 
 def hash_image(record: Record) -> str:

@@ -13,7 +13,7 @@ import numpy as np
 from jinja2 import Environment, StrictUndefined
 from PIL import Image, ImageDraw
 
-from ..data.dataset import Record
+from ..data.dataset import Record, image_of
 from ..data.images import load_image
 from ..utils.errors import DapeError
 from .metrics import Detections
@@ -112,7 +112,7 @@ def _pictures(report: "Report", boxes: Detections, captions: dict[int, str]) -> 
 
 def _open(record: Record) -> Image.Image | None:
     try:
-        return Image.fromarray(load_image(record.get("pixels", record["file_name"])))
+        return Image.fromarray(load_image(image_of(record)))
     except DapeError as error:  # saved predictions can be scored without the images
         logger.warning("%s The page goes without it.", error)
         return None

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ..data.dataset import Dataset, Record
+from ..data.dataset import Dataset, Record, image_of
 from ..data.images import read_header
 from ..evaluation import METRICS
 from ..evaluation.predictions import Row
@@ -26,7 +26,7 @@ class Finding(NamedTuple):
 def find_in(
     predictor: Predictor, record: Record, index: int, tiles: bool = True
 ) -> Iterator[Finding]:
-    found = predictor.detect(record.get("pixels", record["file_name"]), tiles)
+    found = predictor.detect(image_of(record), tiles)
     return map(Finding, ((index, *row) for row in to_rows(found)), found.runner_up.tolist())
 
 

@@ -15,6 +15,7 @@ from detectron2.modeling import build_model
 from detectron2.structures import Boxes, Instances
 from PIL import Image
 
+from ..data.dataset import choose_classes
 from ..data.feature_cache import FeatureCache
 from ..data.images import ImageSource, load_image
 from ..data.mapper import View
@@ -68,16 +69,8 @@ class Predictor:
 
         The others are still looked for, so that their objects are not taken for these.
         """
-        chosen = []
-        for item in [names] if isinstance(names, str) else names:
-            parts = [item] if item in self.classes else str(item).split(",")
-            chosen += [part if part in self.classes else part.strip() for part in parts if part]
-        unknown = ", ".join(repr(name) for name in chosen if name not in self.classes)
-        if unknown or not chosen:
-            cause = f"The model has no class {unknown}" if unknown else "No class is chosen"
-            raise DapeError(f"{cause}. The classes are {', '.join(map(repr, self.classes))}.")
         other = copy.copy(self)
-        other.wanted = tuple(name for name in self.classes if name in chosen)
+        other.wanted = choose_classes(names, self.classes)
         return other
 
     def with_masks(self, threshold: float | None = None) -> Self:

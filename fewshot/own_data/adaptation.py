@@ -75,6 +75,8 @@ def adapt(
         require_new(Path(out), folder=True)
     if shots is not None and shots < 1:
         raise DapeError(f"Cannot learn from {shots} shots.")
+    if val_images and val is None:
+        raise DapeError("--val-images needs --val.")
     refuse_superseded(overrides)
     overrides = [*overrides, "ADAPT.EFFORT", effort] if effort else overrides
     known = load_model_config(base, overrides) if base else None
@@ -85,10 +87,10 @@ def adapt(
     earlier = {*read_training_images(_start(known, overrides))}
     seen = earlier | {*image_marks(hash_images(examples.records))}
     classes, _ = _joint_classes(examples, known)
-    if val is not None:
-        held = given_validation(val, val_images, classes, seen)
-    else:
+    if val is None:
         held = own_validation(data, images, classes, seen)
+    else:
+        held = given_validation(val, val_images, classes, seen)
     if shots and not held:
         held = left_over(dataset, examples, complete, seen)
 

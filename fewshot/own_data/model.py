@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from dape_d2.data.dataset import Record
-from dape_d2.data.memory import Data, is_path, open_data
+from dape_d2.data.memory import Data, open_data
 from dape_d2.evaluation.report import Report
 from dape_d2.predict import assessment, suggestions
 from dape_d2.predict.outputs import log_skipped, plan_outputs
@@ -46,12 +46,15 @@ class Model(Predictor):
             dataset = dataset.select([name for name in dataset.classes if name in self.wanted])
         return assessment.evaluate(self, dataset, threshold, tiles, metric, with_training_images)
 
-    def suggest(self, inputs: Sequence[str | Path], count: int, out: str | Path) -> list[Record]:
+    def suggest(
+        self, inputs: str | Path | Sequence[str | Path], count: int, out: str | Path
+    ) -> list[Record]:
         """As `dape suggest`. Returns the chosen images, best first, as `predictions.json` would."""
         require_new(out := Path(out), folder=True)
         if count < 1:
             raise DapeError(f"Cannot choose {count} images.")
-        plan = plan_outputs([*map(Path, [inputs] if is_path(inputs) else inputs)], out)
+        paths = [inputs] if isinstance(inputs, str | Path) else inputs
+        plan = plan_outputs([*map(Path, paths)], out)
         log_skipped(plan)
         if not (candidates := [*suggestions.survey(self, plan.pictures)]):
             raise DapeError("None of the inputs is a readable image that is new to the model.")
