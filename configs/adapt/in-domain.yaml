@@ -3,6 +3,9 @@
 _BASE_: general.yaml
 META:
   TEST_WAYS: 10
+TEST:
+  # Near the best F1 on most domains. Validation data gives a model its own.
+  SCORE_THRESH: 0.5
 SOLVER:
   CHECKPOINT_PERIOD: 50
 ADAPT:
