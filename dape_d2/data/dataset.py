@@ -1,5 +1,6 @@
 """A data set in memory: Detectron2 dataset dicts together with their class names."""
 
+import hashlib
 import math
 import os
 import unicodedata
@@ -115,6 +116,11 @@ def read_yaml(path: Path) -> Any:
 def image_of(record: Record) -> Any:
     """Its pixels if it is in memory, or else its file."""
     return record.get("pixels", record["file_name"])
+
+
+def hash_pixels(pixels: Any) -> str:
+    """Of an (H, W, 3) uint8 array."""
+    return hashlib.sha256(b"%d " % len(pixels) + pixels.tobytes()).hexdigest()
 
 
 def hash_image(record: Record) -> str:

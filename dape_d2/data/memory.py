@@ -1,6 +1,5 @@
 """Labelled images that a program holds, as a data set. No pixel is written to disk."""
 
-import hashlib
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..utils.errors import DapeError
-from .dataset import Dataset, Record, class_name, make_annotation
+from .dataset import Dataset, Record, class_name, hash_pixels, make_annotation
 from .formats import read_data
 from .formats.discovery import Purpose
 from .images import ImageSource, load_image, read_header
@@ -31,7 +30,7 @@ def in_memory(pixels: np.ndarray, name: str) -> Record:
         "width": pixels.shape[1],
         "annotations": [],
         "pixels": pixels,
-        "pixels_hash": hashlib.sha256(b"%d " % len(pixels) + pixels.tobytes()).hexdigest(),
+        "pixels_hash": hash_pixels(pixels),
     }
 
 

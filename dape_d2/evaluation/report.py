@@ -117,9 +117,9 @@ class Report:
         ]
         lines += confused[:MAX_NAMED]
         if few := [name for name, own in classes.items() if own["objects"] < FEW_OBJECTS]:
-            lines.append(f"With under {FEW_OBJECTS} objects, scores are rough: {_some(few)}.")
+            lines.append(f"With under {FEW_OBJECTS} objects, scores are rough: {some(few)}.")
         if absent := [name for name in self.dataset.classes if name not in classes]:
-            lines.append(f"These images hold no object of {_some(absent)}.")
+            lines.append(f"These images hold no object of {some(absent)}.")
         return lines
 
     def table(self) -> tuple[list[str], list[list[str]]]:
@@ -186,6 +186,6 @@ def _at(flags: np.ndarray) -> list[int]:
     return np.flatnonzero(flags).tolist()
 
 
-def _some(names: Sequence[str], most: int = 10) -> str:
+def some(names: Sequence[str], most: int = 10) -> str:
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 from ..data.dataset import Dataset, Record, image_of
 from ..data.images import read_header
+from ..data.origins import is_among
 from ..evaluation import METRICS
 from ..evaluation.predictions import Row
 from ..evaluation.report import Report
-from ..evaluation.scoring import check_classes, held_out, notes_on, training_images_in, with_images
+from ..evaluation.scoring import check_classes, held_out, notes_on, with_images
 from ..utils.errors import DapeError
 from ..utils.progress import track
 from .entries import to_rows
@@ -59,7 +60,9 @@ def evaluate(
     if metric not in METRICS:
         raise DapeError(f"There is no metric {metric!r}; choose from {', '.join(METRICS)}.")
     threshold = predictor.threshold(threshold)
-    if (seen := training_images_in(dataset, predictor.model.training_images)) is None:
+    marks, records = predictor.model.training_images, track(dataset.records, "Checking images")
+    seen = {i for i, record in enumerate(records) if is_among(marks, record)} if marks else None
+    if seen is None:
         logger.warning("The model does not know its training images. Are these others?")
     scored, counts = held_out(dataset, seen, with_training_images)
     check_classes(dataset := with_images(dataset, scored), predictor.classes)

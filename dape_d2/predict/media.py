@@ -17,10 +17,11 @@ from PIL import Image
 from .. import __version__
 from ..data.dataset import Record
 from ..data.images import load_pages
+from ..data.origins import is_among
 from ..data.video import DamagedVideo, Video, video_writer
 from ..evaluation.predictions import PREDICTIONS_FILE, write_predictions
 from ..utils.errors import DapeError, explain
-from ..utils.files import atomic_path, hash_file, image_marks
+from ..utils.files import atomic_path, hash_file
 from ..utils.progress import track
 from ..weights.folder import backbone_hash
 from .duplicates import reported
@@ -99,8 +100,6 @@ class Annotator:
                     "picture": plan.picture(file),
                     "sha256": _hash_input(file),
                 }
-                if self.predictor.model.training_images & {*image_marks([source["sha256"]])}:
-                    source["training_image"] = True
                 (self._video if is_video(file) else self._image)(source, plan, journal)
             except DapeError as error:
                 logger.warning("%s", error)
@@ -117,6 +116,9 @@ class Annotator:
             shown = found[strong]
             if not is_saved:
                 place = source if page is None else source | {"picture": name, "page": page}
+                image = {"file_name": source["file"], "page": page}
+                if is_among(self.predictor.model.training_images, image, pixels):
+                    place = place | {"training_image": True}
                 # Average precision needs the weak detections too.
                 weak = {"below_threshold": to_rows(found[~strong])}
                 journal.add(place | describe(shown, self.predictor.class_ids) | weak)

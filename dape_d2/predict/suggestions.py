@@ -10,9 +10,9 @@ from scipy.special import expit
 
 from ..data.dataset import Record
 from ..data.images import load_pages
+from ..data.origins import is_among
 from ..data.video import Video
 from ..utils.errors import DapeError, explain
-from ..utils.files import hash_file, image_marks
 from ..utils.progress import track
 from .duplicates import reported
 from .entries import describe
@@ -45,8 +45,10 @@ def survey(predictor: Predictor, files: Iterable[str]) -> Iterator[Candidate]:
     """Every page, and a video's frames at intervals, unless the model learned from them."""
     for file in track([*files], "Predicting"):
         try:
-            if image_marks([hash_file(file)])[0] not in predictor.model.training_images:
-                for place, pixels in _images(file):
+            for place, pixels in _images(file):
+                if not is_among(
+                    predictor.model.training_images, {"file_name": file, **place}, pixels
+                ):
                     yield _candidate(predictor, {"file": file, **place}, pixels)
         except (DapeError, OSError) as error:
             logger.warning("%s It is left out.", explain(error))

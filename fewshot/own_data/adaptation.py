@@ -12,12 +12,14 @@ from detectron2.config import CfgNode
 from filelock import FileLock
 
 from dape_d2.config import with_classes
-from dape_d2.data.dataset import Dataset, hash_images
+from dape_d2.data.dataset import Dataset
+from dape_d2.data.formats.part_names import TEST, part_named
 from dape_d2.data.memory import Data, is_path, open_data
+from dape_d2.data.origins import marks_of
 from dape_d2.engine.trainer import MODEL_FOLDER
 from dape_d2.utils.code import Code, Symbol
 from dape_d2.utils.errors import DapeError, explain
-from dape_d2.utils.files import cache_root, hash_file, hash_values, image_marks, require_new
+from dape_d2.utils.files import cache_root, hash_file, hash_values, require_new
 from dape_d2.weights import weights_file
 from dape_d2.weights.folder import read_training_images
 
@@ -85,19 +87,23 @@ def adapt(
     dataset, name = open_data(data, images, part, "train"), data if is_path(data) else "The data"
     examples = choose_examples(dataset, str(name), shots, seed, complete)
     earlier = {*read_training_images(_start(known, overrides))}
-    seen = earlier | {*image_marks(hash_images(examples.records))}
+    seen = earlier | {mark for record in examples.records for mark in marks_of(record)}
     classes, _ = _joint_classes(examples, known)
     if val is None:
         held = own_validation(data, images, classes, seen)
     else:
         held = given_validation(val, val_images, classes, seen)
-    if shots and not held:
+    if shots and not held and part_named(part or "") != TEST:
         held = left_over(dataset, examples, complete, seen)
 
     cfg, start, training = _prepare(examples, known, overrides, seed)
     with _trained(cfg, start, training) as (model, kept):
+        model.model.training_images |= seen
         if held:
-            model.report = validate(model, held, "TEST.SCORE_THRESH" not in overrides[::2])
+            # One threshold serves all classes, and a base model's may suit those left out.
+            partial = bool(known) and not {*classes} <= {*held.dataset.classes}
+            fixed = partial or "TEST.SCORE_THRESH" in overrides[::2]
+            model.report = validate(model, held, fit_threshold=not fixed)
         if out is not None:
             _save(model, Path(out), kept)
     if out is not None:

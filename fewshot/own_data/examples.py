@@ -30,7 +30,13 @@ def choose_examples(
     dataset = _with_lone_difficult_boxes(dataset)
     candidates = SeededOrder(dataset).candidates
     if not (usable := [name for name in dataset.classes if name in candidates]):
-        raise DapeError(f"{data} has no usable box. `dape data check` tells why.")
+        only_empty = len(empty) == len(dataset.records)
+        hint = (
+            "Empty images teach only beside some boxes"
+            if only_empty
+            else "`dape data check` tells why"
+        )
+        raise DapeError(f"{data} has no usable box. {hint}.")
     if unusable := [name for name in dataset.classes if name not in usable]:
         logger.warning("Not learned, for want of a usable box: %s", ", ".join(unusable))
     if unlabelled := sum(bool(record.get("unlabelled")) for record in dataset.records):

@@ -7,17 +7,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dape_d2.data.dataset import Dataset, Record, hash_image
+from dape_d2.data.dataset import Dataset, Record
 from dape_d2.data.formats import read_validation
 from dape_d2.data.loader import COMPLETE, NEGATIVE, annotated
 from dape_d2.data.memory import is_path, read_examples
+from dape_d2.data.origins import is_among
 from dape_d2.evaluation.matching import match
-from dape_d2.evaluation.report import Report
-from dape_d2.evaluation.scoring import is_labelled, to_detections
+from dape_d2.evaluation.report import Report, some
+from dape_d2.evaluation.scoring import to_detections
 from dape_d2.predict.assessment import Finding, find_all, find_in, to_report
 from dape_d2.predict.predictor import Predictor
 from dape_d2.utils.errors import DapeError, explain
-from dape_d2.utils.files import hash_values, image_marks, set_aside
+from dape_d2.utils.files import hash_values, set_aside
 from dape_d2.utils.progress import track
 
 from ..methods.class_maps.bank import image_key
@@ -72,7 +73,11 @@ def own_validation(
     data: Any, images: str | Path | None, classes: Collection[str], seen: Collection[int]
 ) -> HeldOut | None:
     """Likewise from the validation part of the training `Data`, if it has one."""
-    whole = read_validation(data, images, named=False) if is_path(data) else None
+    try:
+        whole = read_validation(data, images, named=False) if is_path(data) else None
+    except DapeError as error:  # the training part is all that was asked for
+        logger.warning("The validation part is not used. %s", error)
+        return None
     dataset = whole and unseen(whole, classes, seen)
     return HeldOut(dataset, True, "images of the validation part") if dataset else None
 
@@ -92,15 +97,18 @@ def unseen(
 ) -> Dataset | None:
     """Up to `count` labelled images whose marks are not `seen`; None if none shows `classes`."""
     dataset = dataset.select([name for name in dataset.classes if name in classes])
-    fresh = (r for r in _by_turns(dataset.records) if is_labelled(r) and not _is_seen(r, seen))
+    # YOLO's images without a label file may be background, or merely not labelled yet.
+    labelled = [record for record in dataset.records if not record.get("unlabelled")]
+    fresh = (record for record in _by_turns(labelled) if _is_new(record, seen))
     records = [*itertools.islice(filter(is_readable, fresh), count)]
     return replace(dataset, records=records) if annotated(records) else None
 
 
-def _is_seen(record: Record, marks: Collection[int]) -> bool:
+def _is_new(record: Record, seen: Collection[int]) -> bool:
     try:
-        return image_marks([hash_image(record)])[0] in marks
-    except DapeError:  # `is_readable` names it
+        return not is_among(seen, record)
+    except DapeError as error:
+        logger.warning("%s It is left out.", error)
         return False
 
 
@@ -118,6 +126,8 @@ def validate(model: Predictor, held: HeldOut, fit_threshold: bool) -> Report:
     """With `fit_threshold`, complete labels also give the model the threshold of its best F1."""
     dataset, notes = held.dataset, [f"From {len(held.dataset.records)} {held.origin}."]
     findings, old = find_all(model, dataset), model.threshold()
+    if unnamed := [name for name in model.classes if name not in dataset.classes]:
+        notes.append(f"Their labels do not name {some(unnamed)}, whose detections do not count.")
     if not held.complete:
         notes.append(UNSURE)
     elif fit_threshold:

@@ -58,6 +58,8 @@ def to_csv(tables: Sequence[Table]) -> str:
     for table in tables:
         for line in table.lines:
             fields: dict[str, object] = dict(zip(table.labels, map(csv_text, line.labels)))
+            if any(other.signed for other in tables):
+                fields["scores"] = "difference" if table.signed else "absolute"
             for column, score in zip(table.columns, line.scores):
                 name, values = csv_text(_heading(column)), score or [None] * len(CSV_PARTS)
                 fields |= {f"{name} {part}": value for part, value in zip(CSV_PARTS, values)}

@@ -1,9 +1,11 @@
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from builders import BRIEF_ADAPT
 from PIL import Image
 from typer.testing import CliRunner
 
@@ -22,6 +24,7 @@ from dape_tools.cli import app
 from fewshot.methods.class_maps.bank import image_key
 from fewshot.methods.class_maps.losses import IgnoreRegions
 from fewshot.own_data.examples import choose_examples
+from fewshot.own_data.validation import CHOSEN, own_validation
 from fewshot.protocol import demo
 
 PLAIN = ["ADAPT.MOSAIC_MEGAPIXELS", "0.0"]
@@ -123,7 +126,8 @@ def test_images_in_memory_teach_as_files_do_and_are_known_again(few, options, tm
     filed, held = (fewshot.adapt(own, overrides=settings) for own in (data, pairs(few, slice(4))))
     assert held.classes == filed.classes
     torch.testing.assert_close(*(m.model.bank.means().supports for m in (held, filed)))
-    assert held.evaluate(pairs(few, slice(6))).scores["images"] == 2
+    assert filed.evaluate(pairs(few, slice(6))).scores["images"] == 2
+    assert held.evaluate(write(few, tmp_path / "test", test=slice(6))).scores["images"] == 2
 
 
 @pytest.mark.parametrize(
@@ -182,9 +186,47 @@ def test_suggested_images_are_new_and_go_back_into_adapt(few, options, tmp_path)
     settings = [*options, *PLAIN, "TEST.SCORE_THRESH", "0.01"]
     (model := fewshot.adapt(data, overrides=settings)).save(tmp_path / "model")
     (data / "images/broken.jpg").write_text("no image")
+    new = [data / "images" / Path(record["file_name"]).name for record in few.records[9:]]
+    Image.open(new[0]).save(converted := new[0].with_suffix(".webp"))
+    new[0].unlink()
     words = ["suggest", tmp_path / "model", data / "images", "--out", tmp_path / "next"]
     assert CliRunner().invoke(app, [*map(str, words)]).exit_code == 0
-    written = read_data(tmp_path / "next")
-    new = {Path(record["file_name"]).name for record in few.records[9:]}
-    assert {Path(record["file_name"]).name for record in written.records} == new
-    assert model.evaluate(tmp_path / "next").scores["F1"] == 100
+    written = read_data(tmp_path / "next").records
+    assert {Path(record["file_name"]).stem for record in written} == {file.stem for file in new}
+    assert model.evaluate(tmp_path / "next").scores["F1"] > 90  # one is now a JPEG
+
+    model = fewshot.adapt(tmp_path / "next", base=tmp_path / "model", overrides=BRIEF_ADAPT)
+    with pytest.raises(DapeError, match="new to the model"):
+        model.suggest(data / "images", 1, tmp_path / "again")
+    with pytest.raises(DapeError, match="learned from all"):
+        model.evaluate([(converted, {few.classes[0]: [[0, 0, 9, 9]]})])
+
+
+def test_a_yolo_folder_validates_only_on_labelled_images_of_its_own(few, options, tmp_path):
+    def add(part, indices, labelled=True):
+        for index in indices:
+            for kind in ("images", "labels"):
+                (tmp_path / part / kind).mkdir(parents=True, exist_ok=True)
+            shutil.copy(few.records[index]["file_name"], tmp_path / part / f"images/{index}.jpg")
+            if labelled:
+                (tmp_path / part / f"labels/{index}.txt").write_text("0 0.5 0.5 0.3 0.3")
+
+    def validated(val):
+        lines = f"train: train/images\nval: {val}/images\ntest: test/images\nnames: [a]"
+        (tmp_path / "data.yaml").write_text(lines)
+        held = own_validation(tmp_path / "data.yaml", None, ["a"], ())
+        return held and sorted(Path(r["file_name"]).stem for r in held.dataset.records)
+
+    add("train", [0, 1]), add("valid", [2, 3]), add("valid", [4], False), add("test", [3, 5])
+    assert validated("valid") == ["2"]
+    assert validated("train") is None
+    shutil.rmtree(tmp_path / "valid/images")
+    assert validated("valid") is None
+
+
+def test_validation_of_some_classes_says_so_and_leaves_a_base_s_threshold(few, options, tmp_path):
+    fewshot.adapt(pairs(few, slice(3)), overrides=[*options, *PLAIN]).save(tmp_path / "old")
+    more, val = ([(x, {"new": [[9, 9, 60, 60]]})] for x, _ in pairs(few, slice(3, 5)))
+    model = fewshot.adapt(more, val=val, base=tmp_path / "old", overrides=[*BRIEF_ADAPT, *PLAIN])
+    assert f"do not name {few.classes[0]}" in str(model.report)
+    assert CHOSEN not in model.report.notes

@@ -253,6 +253,7 @@ def test_table_command(tmp_path):
     plots = ["--plot-shots", tmp_path / "k.svg", "--plot-seeds", tmp_path / "n.svg"]
     both = table(tmp_path, "--versus", "a", *plots).stdout
     assert all(f"| {mean} ±" in both for mean in ("2.0", "4.0", "+2.0"))
+    assert ",difference," in table(tmp_path, "--versus", "a", "--format", "csv").stdout
     latex = ["--format", "latex", "--caption", "50% of it.", "--label"]
     text = table(tmp_path, "--versus", "a", *latex, "tab:a").stdout
     assert text.count(r"\caption{50\% of it. ") == 2

@@ -1,10 +1,12 @@
 """A user's annotations, in whichever format and layout they come."""
 
 import logging
+import os
 from pathlib import Path
 from typing import Literal
 
 from ...utils.errors import DapeError
+from ...utils.files import hash_file
 from ..dataset import Dataset
 from ..problems import log_problems
 from .assemble import assemble
@@ -55,7 +57,7 @@ def read_data(
 
 
 def read_validation(path: str | Path, images: str | Path | None, named: bool) -> Dataset | None:
-    """The data's validation part, without any image of its test part; None if it has no object.
+    """The data's validation part, without training or test images; None if it has no object.
 
     Args:
         named: whether the user gave it for validation. Then undivided data is taken whole, and
@@ -74,11 +76,22 @@ def read_validation(path: str | Path, images: str | Path | None, named: bool) ->
         raise DapeError(f"{path} is a test part, which must not choose a model's threshold.")
     else:
         name = WHOLE
-    tested = {entry.image for entry in division.parts.get(TEST, ())}
-    entries = [entry for entry in division.parts.get(name, ()) if entry.image not in tested]
+    # Ultralytics needs a val part, so data without one names its training images again.
+    training = {entry.image for entry in division.parts.get(TRAIN, ())}
+    entries = [entry for entry in division.parts.get(name, ()) if entry.image not in training]
+    entries = _without_copies(entries, division.parts.get(TEST, []))
     if not any(entry.record["annotations"] for entry in entries):
         return None
     return _assembled(path, division, entries)
+
+
+def _without_copies(entries: list[Entry], others: list[Entry]) -> list[Entry]:
+    """Only files of equal size are read."""
+    sizes = {entry: os.path.getsize(entry.image) for entry in (*entries, *others) if entry.found}
+    shared = {*map(sizes.get, entries)} & {*map(sizes.get, others)}
+    hashes = {entry: hash_file(entry.image) for entry, size in sizes.items() if size in shared}
+    taken = {hashes[entry] for entry in others if entry in hashes}
+    return [entry for entry in entries if hashes.get(entry) not in taken]
 
 
 def _assembled(path: Path, division: Division, entries: list[Entry]) -> Dataset:
