@@ -59,7 +59,7 @@ def choose_examples(
 
     order = sorted(range(len(empty)), key=lambda i: hash_values(seed, empty[i]["image_id"]))
     negatives = [empty[i] for i in sorted(order[: max(len(dataset.records), MIN_NEGATIVES_KEPT)])]
-    negatives = [*filter(is_readable, negatives)]
+    negatives = [*filter(_is_readable, negatives)]
     if empty:
         logger.info("Empty images to learn as background: %d of %d", len(negatives), len(empty))
     if len(empty) > len(labelled):
@@ -69,12 +69,12 @@ def choose_examples(
     return replace(dataset, records=[*dataset.records, *(r | {NEGATIVE: True} for r in negatives)])
 
 
-def is_readable(record: Record) -> bool:
+def _is_readable(record: Record) -> bool:
     try:
         if "pixels" not in record:
             check_decodes(record["file_name"])
     except DapeError as error:
-        logger.warning("%s It is left out.", error)
+        logger.warning("%s It has no box, and is left out.", error)
         return False
     return True
 

@@ -17,15 +17,16 @@ from dape_d2.evaluation.report import Report, some
 from dape_d2.evaluation.scoring import to_detections
 from dape_d2.predict.assessment import Finding, find_all, find_in, to_report
 from dape_d2.predict.predictor import Predictor
+from dape_d2.predict.tiling import Tiling
 from dape_d2.utils.errors import DapeError, explain
 from dape_d2.utils.files import hash_values, set_aside
 from dape_d2.utils.progress import track
 
 from ..methods.class_maps.bank import image_key
-from .examples import is_readable
 
-# Each costs a prediction.
+# Images, each of which costs a prediction; and the same for their tiles.
 MAX_HELD_OUT, MAX_REHEARSED = 100, 10
+MAX_HELD_OUT_TILES, MAX_REHEARSED_TILES = 300, 100
 CHOSEN = "The threshold was chosen on these images, which flatters the scores a little."
 UNSURE = (
     "An unlabelled object would look like a false alarm, so precision, F1 and AP are not known, "
@@ -100,7 +101,7 @@ def unseen(
     # YOLO's images without a label file may be background, or merely not labelled yet.
     labelled = [record for record in dataset.records if not record.get("unlabelled")]
     fresh = (record for record in _by_turns(labelled) if _is_new(record, seen))
-    records = [*itertools.islice(filter(is_readable, fresh), count)]
+    records = [*itertools.islice(fresh, count)]
     return replace(dataset, records=records) if annotated(records) else None
 
 
@@ -122,9 +123,18 @@ def _by_turns(records: list[Record]) -> list[Record]:
     return [shuffled[i] for i in dict.fromkeys([*firsts.values(), *range(len(shuffled))])]
 
 
+def _affordable(model: Predictor, dataset: Dataset, tiles: int) -> list[Record]:
+    """The first images, until they have this many tiles."""
+    tiling = Tiling.for_training(model.cfg)
+    costs = (len(tiling.windows(r["height"], r["width"])) for r in dataset.records)
+    spent = itertools.accumulate(costs, initial=0)
+    return [record for record, before in zip(dataset.records, spent) if before < tiles]
+
+
 def validate(model: Predictor, held: HeldOut, fit_threshold: bool) -> Report:
     """With `fit_threshold`, complete labels also give the model the threshold of its best F1."""
-    dataset, notes = held.dataset, [f"From {len(held.dataset.records)} {held.origin}."]
+    dataset = replace(held.dataset, records=_affordable(model, held.dataset, MAX_HELD_OUT_TILES))
+    notes = [f"From {len(dataset.records)} {held.origin}."]
     findings, old = find_all(model, dataset), model.threshold()
     if unnamed := [name for name in model.classes if name not in dataset.classes]:
         notes.append(f"Their labels do not name {some(unnamed)}, whose detections do not count.")
@@ -135,7 +145,9 @@ def validate(model: Predictor, held: HeldOut, fit_threshold: bool) -> Report:
         new = model.cfg.TEST.SCORE_THRESH = match(dataset, firsts).best_threshold(old)
         # A runner-up's score is a share of the threshold.
         findings = [
-            Finding((image, name, score * new / old if runner_up else score, *box), runner_up)
+            Finding(
+                (image, name, score * new / (old or 1) if runner_up else score, *box), runner_up
+            )
             for (image, name, score, *box), runner_up in findings
         ]
         notes.append(CHOSEN)
@@ -153,7 +165,9 @@ def rehearse(untrained: Predictor, examples: Dataset, seen: Collection[int]) -> 
     chosen = unseen(examples, examples.classes, seen, min(count, MAX_HELD_OUT))
     bank, labels = untrained.model.bank, [*map(untrained.classes.index, examples.classes)]
     records, findings = list[Record](), list[Finding]()
-    for record in track(chosen.records if chosen else [], "Checking"):
+    for record in track(
+        _affordable(untrained, chosen, MAX_REHEARSED_TILES) if chosen else [], "Checking"
+    ):
         with bank.without(image_key(record["image_id"])):
             known = bank.filled[labels].tolist()
             boxes = [box for box in record["annotations"] if known[box["category_id"]]]
@@ -161,9 +175,10 @@ def rehearse(untrained: Predictor, examples: Dataset, seen: Collection[int]) -> 
                 findings += find_in(untrained, record, len(records))
                 records.append(record | {"annotations": boxes})
     complete = all(record.get(COMPLETE) or record.get(NEGATIVE) for record in examples.records)
-    notes = [REHEARSED, UNSURE][: 2 - complete] if annotated(records) else [TOO_FEW]
+    notes = [REHEARSED] if complete else [REHEARSED, UNSURE]
+    if not annotated(records):
+        complete, notes = False, [TOO_FEW]
     dataset, threshold = Dataset(examples.classes, records), untrained.threshold()
-    complete &= bool(annotated(records))
     return to_report(dataset, findings, threshold, complete=complete, notes=notes)
 
 

@@ -23,6 +23,7 @@ from dape_d2.utils.files import cache_root
 from dape_tools.cli import app
 from fewshot.methods.class_maps.bank import image_key
 from fewshot.methods.class_maps.losses import IgnoreRegions
+from fewshot.own_data import validation
 from fewshot.own_data.examples import choose_examples
 from fewshot.own_data.validation import CHOSEN, own_validation
 from fewshot.protocol import demo
@@ -82,6 +83,14 @@ def test_the_validation_part_sets_the_saved_threshold_and_eval_repeats_the_repor
         assert scores[key] == pytest.approx(model.report.scores[key], abs=1e-4)
     assert "data:image/jpeg" in (tmp_path / "page/report.html").read_text()
     assert CliRunner().invoke(app, [*words, str(tmp_path / "page")]).exit_code == 1
+
+
+def test_tiles_count_against_the_images_that_validate(few, options, monkeypatch):
+    monkeypatch.setattr(validation, "MAX_HELD_OUT_TILES", 6)
+    tiles = ["TEST.TILE_SIZE", "48", "TEST.TILES.ALWAYS", "True", "TEST.TILES.MAX_COUNT", "4"]
+    train, val = pairs(few, slice(2)), pairs(few, slice(2, 8))
+    model = fewshot.adapt(train, val=val, overrides=[*options, *tiles])
+    assert len(model.report.dataset.records) == 2  # each is seen whole, and in four tiles
 
 
 def test_test_and_training_images_never_validate(few, options, tmp_path):
