@@ -20,12 +20,13 @@ from dape_d2.engine.trainer import MODEL_FOLDER
 from dape_d2.utils.code import Code, Symbol
 from dape_d2.utils.errors import DapeError, explain
 from dape_d2.utils.files import cache_root, hash_file, hash_values, require_new
-from dape_d2.weights import weights_file
+from dape_d2.weights import read_weights, weights_file
 from dape_d2.weights.folder import read_training_images
 
 from ..config import load_config, load_model_config
 from ..heads import GENERAL_HEAD
 from ..methods.class_maps import METHOD, ClassMaps
+from ..methods.class_maps.bank import EMPTY
 from ..pipeline.keys import backbone_hash
 from ..pipeline.stage import Stage
 from ..pipeline.steps import MODEL_FILE
@@ -196,15 +197,19 @@ def _plan(
     effort.scale_work(cfg, overrides[::2], has_tiles(known or cfg, dataset))
     if known is None:
         return cfg
-    # Whatever the recipe, anything but the data's classes' filters would change the others.
     known.ADAPT = cfg.ADAPT
-    known.ADAPT.update(
-        KEEP_KNOWN=True,
-        UPDATE_KNOWN=True,
-        BASE_LR=in_domain.ADAPT.BASE_LR,
-        LR_FACTORS=in_domain.ADAPT.LR_FACTORS,
-    )
+    known.ADAPT.update(KEEP_KNOWN=True, UPDATE_KNOWN=True)
+    if not _outweighs(dataset, known, start):
+        # Whatever the recipe, anything but the data's classes' filters would wear away the rest.
+        known.ADAPT.update(BASE_LR=in_domain.ADAPT.BASE_LR, LR_FACTORS=in_domain.ADAPT.LR_FACTORS)
     return known
+
+
+def _outweighs(dataset: Dataset, known: CfgNode, start: Path) -> bool:
+    """Whether the data has as many boxes of each of a model's classes as that has supports."""
+    counts = dataset.counts()
+    supports = (read_weights(start).tensors["bank.sources"] != EMPTY).sum(1).tolist()
+    return all(counts.get(name, 0) >= n for name, n in zip(known.MODEL.CLASS_NAMES, supports))
 
 
 def _make_room(known: CfgNode, wanted: CfgNode, overridden: Sequence[str]) -> None:

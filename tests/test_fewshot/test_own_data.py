@@ -26,6 +26,7 @@ from dape_d2.weights import read_weights, save_model
 from dape_tools.cli import app
 from fewshot.config import load_config
 from fewshot.methods.class_maps.space import unit
+from fewshot.own_data import adaptation
 from fewshot.own_data.efforts import EFFORTS
 from fewshot.own_data.examples import choose_examples
 from fewshot.own_data.export import export_onnx
@@ -96,6 +97,17 @@ def test_boxes_of_a_known_class_go_on_teaching_it(shapes, data, options, tmp_pat
     old, new = read_weights(tmp_path / "old").tensors, model.model.state_dict()
     same = [torch.equal(a, b) for a, b in zip(old["encoder.filters"], new["encoder.filters"])]
     assert same == [True, False, True]
+
+
+@pytest.mark.parametrize(("shots", "whole"), [(1, False), (2, True)])
+def test_as_many_boxes_of_every_class_as_the_base_had_train_the_whole_head(
+    data, options, tmp_path, monkeypatch, shots, whole
+):
+    monkeypatch.setattr(adaptation, "recipe_for", lambda *_: CROSS_DOMAIN)
+    (old := fewshot.adapt(data, 2, overrides=options)).save(tmp_path / "old")
+    new = fewshot.adapt(data, shots, seed=1, base=tmp_path / "old", overrides=BRIEF_ADAPT)
+    pairs = zip(old.model.decoder.parameters(), new.model.decoder.parameters())
+    assert any(not torch.equal(*pair) for pair in pairs) == whole
 
 
 def test_a_stopped_run_resumes_and_leaves_no_piece_of_an_image(
@@ -176,7 +188,7 @@ def test_limits_follow_the_labels():
     assert cfg.TEST.COINCIDING_CLASSES == [["person", "seated"]]
 
 
-def test_no_effort_takes_no_step_and_high_effort_takes_more(shapes, data, options, monkeypatch):
+def test_no_effort_takes_no_step_and_high_effort_more_mosaics(shapes, data, options, monkeypatch):
     steps, run_step = [], Trainer.run_step
     monkeypatch.setattr(Trainer, "run_step", lambda t: steps.append(t.iter) or run_step(t))
     pairs = zip(options[::2], options[1::2])
@@ -185,11 +197,8 @@ def test_no_effort_takes_no_step_and_high_effort_takes_more(shapes, data, option
     assert not steps
     assert len(model.predict(shapes.records[0]["file_name"], 0)) > 0
     usual, high = load_config(CROSS_DOMAIN), load_config(CROSS_DOMAIN)
-    EFFORTS["high"].scale_work(high, ["ADAPT.EPOCHS"], tiled=False)
-    assert (high.ADAPT.MIN_ITER, high.ADAPT.EPOCHS) == (
-        4 * usual.ADAPT.MIN_ITER,
-        usual.ADAPT.EPOCHS,
-    )
+    EFFORTS["high"].scale_work(high, [], tiled=False)
+    assert high.ADAPT == usual.ADAPT | {"MOSAIC_MEGAPIXELS": 4 * usual.ADAPT.MOSAIC_MEGAPIXELS}
     with pytest.raises(DapeError, match="none, normal, high"):
         fewshot.adapt(data, effort="low")
 
