@@ -120,7 +120,8 @@ def image_of(record: Record) -> Any:
 
 def hash_pixels(pixels: Any) -> str:
     """Of an (H, W, 3) uint8 array."""
-    return hashlib.sha256(b"%d " % len(pixels) + pixels.tobytes()).hexdigest()
+    (digest := hashlib.sha256(b"%d " % len(pixels))).update(pixels.ravel())
+    return digest.hexdigest()
 
 
 def hash_image(record: Record) -> str:

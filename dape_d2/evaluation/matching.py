@@ -4,7 +4,6 @@ from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
-from scipy.ndimage import gaussian_filter1d
 
 from ..data.dataset import Dataset, xyxy
 from .coco import image_order, prepare_evaluation
@@ -56,6 +55,8 @@ class Matches(NamedTuple):
 
     def best_threshold(self, default: float) -> float:
         """That of the best F1. A few objects can move it only a little from the default."""
+        from scipy.ndimage import gaussian_filter1d  # `dape eval` should not wait for it
+
         smooth = gaussian_filter1d(self.f1_curve(), SMOOTHING, mode="nearest")
         cost = CAUTION * (THRESHOLDS - default) ** 2 / max(len(self.found), 1)
         return float(THRESHOLDS[(smooth - cost).argmax()])

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..data.dataset import Dataset, Record, hash_images
+from ..data.dataset import Dataset, hash_images
 from ..utils.errors import DapeError
 from ..utils.files import image_marks
 from .metrics import Detections, Metric, summarise
@@ -36,10 +36,6 @@ def training_images_in(dataset: Dataset, marks: Collection[int]) -> set[int] | N
     return {index for index, mark in enumerate(own) if mark in marks}
 
 
-def is_labelled(record: Record) -> bool:
-    return record.get("background") or not record.get("unlabelled")
-
-
 def labelled(dataset: Dataset) -> Dataset:
     return with_images(dataset, images_to_score(dataset))
 
@@ -47,7 +43,7 @@ def labelled(dataset: Dataset) -> Dataset:
 def images_to_score(dataset: Dataset, seen: Collection[int] = ()) -> list[int]:
     """The indices of the records that someone has labelled, and that are not among the `seen`."""
     records = dataset.records
-    known = [i for i, r in enumerate(records) if is_labelled(r)]
+    known = [i for i, r in enumerate(records) if r.get("background") or not r.get("unlabelled")]
     if len(known) < len(records):
         logger.warning(
             "%d images were never labelled, and are left out.", len(records) - len(known)

@@ -15,13 +15,13 @@ import torch
 from PIL import Image
 
 from .. import __version__
-from ..data.dataset import Record
+from ..data.dataset import Record, hash_image
 from ..data.images import load_pages
 from ..data.origins import is_among
 from ..data.video import DamagedVideo, Video, video_writer
 from ..evaluation.predictions import PREDICTIONS_FILE, write_predictions
 from ..utils.errors import DapeError, explain
-from ..utils.files import atomic_path, hash_file
+from ..utils.files import atomic_path, write_bytes
 from ..utils.progress import track
 from ..weights.folder import backbone_hash
 from .duplicates import reported
@@ -32,7 +32,7 @@ from .journal import Journal
 from .outputs import Plan, log_skipped
 from .pictures import JPEG_QUALITY, draw_instances
 from .predictor import Predictor
-from .saving.samples import MAX_JPEG_SIDE, write_bytes
+from .saving.samples import MAX_JPEG_SIDE
 from .saving.updates import update_formats
 
 GO_ON = "What is done is saved; run the same command to go on."
@@ -98,7 +98,7 @@ class Annotator:
                 source: Record = {
                     "file": file,
                     "picture": plan.picture(file),
-                    "sha256": _hash_input(file),
+                    "sha256": hash_image({"file_name": file}),
                 }
                 (self._video if is_video(file) else self._image)(source, plan, journal)
             except DapeError as error:
@@ -162,13 +162,6 @@ def _hash_model(predictor: Predictor) -> str:
     for tensor in predictor.model.state_dict().values():
         digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy())
     return digest.hexdigest()
-
-
-def _hash_input(file: str) -> str:
-    try:
-        return hash_file(file)
-    except OSError as error:
-        raise DapeError(f"{file}: {error.strerror}.") from error
 
 
 def _save(picture: Image.Image, path: Path) -> None:

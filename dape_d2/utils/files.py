@@ -74,9 +74,13 @@ def set_aside(path: Path) -> Path:
     return path.rename(next(name for name in names if not name.exists()))
 
 
-def write_text(path: Path, text: str) -> None:
+def write_bytes(path: Path, content: bytes) -> None:
     with atomic_path(path) as temporary:
-        temporary.write_bytes(_encoded(text))
+        temporary.write_bytes(content)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, _encoded(text))
 
 
 def _encoded(text: str) -> bytes:

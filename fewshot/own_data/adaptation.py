@@ -87,7 +87,8 @@ def adapt(
         raise DapeError(f"{base} cannot take on classes: it is not a model that adapt made.")
     dataset, name = open_data(data, images, part, "train"), data if is_path(data) else "The data"
     examples = choose_examples(dataset, str(name), shots, seed, complete)
-    earlier = {*read_training_images(_start(known, overrides))}
+    start = _start(known, overrides)
+    earlier = {*read_training_images(start)}
     seen = earlier | {mark for record in examples.records for mark in marks_of(record)}
     classes, _ = _joint_classes(examples, known)
     if val is None:
@@ -97,7 +98,7 @@ def adapt(
     if shots and not held and part_named(part or "") != TEST:
         held = left_over(dataset, examples, complete, seen)
 
-    cfg, start, training = _prepare(examples, known, overrides, seed)
+    cfg, training = _prepare(examples, start, known, overrides, seed)
     with _trained(cfg, start, training) as (model, kept):
         model.model.training_images |= seen
         if held:
@@ -124,19 +125,20 @@ def refuse_superseded(overrides: Sequence[str]) -> None:
 
 def learn(examples: Dataset, overrides: Sequence[str], seed: int, out: Path) -> None:
     """`adapt` from the result of `choose_examples`, without validation or a report."""
-    with _trained(*_prepare(examples, None, overrides, seed)) as (model, kept):
+    start = _start(None, overrides)
+    cfg, training = _prepare(examples, start, None, overrides, seed)
+    with _trained(cfg, start, training) as (model, kept):
         _save(model, out, kept)
 
 
 def _prepare(
-    examples: Dataset, known: CfgNode | None, overrides: Sequence[str], seed: int
-) -> tuple[CfgNode, Path, Dataset]:
-    """The config, the model to start from, and the examples with all of the result's classes."""
+    examples: Dataset, start: Path, known: CfgNode | None, overrides: Sequence[str], seed: int
+) -> tuple[CfgNode, Dataset]:
+    """The config, and the examples with all of the result's classes."""
     classes, ids = _joint_classes(examples, known)
-    start = _start(known, overrides)
     cfg = with_classes(_plan(examples, start, known, overrides), classes)
     cfg.SEED, cfg.MODEL.FOLDER, cfg.MODEL.CLASS_IDS = seed, "", ids
-    return cfg, start, examples.including(classes).select(classes)
+    return cfg, examples.including(classes).select(classes)
 
 
 @contextmanager

@@ -83,7 +83,7 @@ def export_onnx(folder: Path, out: Path) -> None:
     cfg, model = predictor.cfg, predictor.model
     if not isinstance(model, ClassMaps):
         raise DapeError(
-            f"The model is a {cfg.MODEL.META_ARCHITECTURE}. Only those of `dape adapt` and of "
+            f"{folder} is a {cfg.MODEL.META_ARCHITECTURE}. Only the models of `dape adapt` and of "
             "class-maps can be exported."
         )
     # Of no special shape, or the exporter would build that in.

@@ -6,9 +6,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ...data.dataset import Record
+from ...utils.files import write_bytes
 from .names import Names
 from .polygons import corners
-from .samples import Add, Sample, encode, write_bytes
+from .samples import Add, Sample, encode
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from ...data.images import DECODER_ERRORS, JPEGS, load_pages
 from ...data.origins import origin, origin_options
 from ...data.video import Video
 from ...utils.errors import DapeError
-from ...utils.files import atomic_path, hash_file_once
+from ...utils.files import hash_file_once, write_bytes
 from ..inputs import is_video
 from .names import Names
 from .polygons import to_polygons
@@ -130,11 +130,6 @@ def encode(pixels: np.ndarray, lossy: bool, **options: Any) -> tuple[str, bytes]
         return ".jpg", content.getvalue()
     image.save(content, "PNG", compress_level=3, **options)
     return ".png", content.getvalue()
-
-
-def write_bytes(path: Path, content: bytes) -> None:
-    with atomic_path(path) as temporary:
-        temporary.write_bytes(content)
 
 
 def _plain_image(path: Path) -> Image.Image | None:
