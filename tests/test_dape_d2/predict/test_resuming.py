@@ -10,6 +10,7 @@ import pytest
 import torch
 from blobs import blob_predictor
 from clips import picture, write_clip
+from detectron2.structures import Instances
 from PIL import Image
 
 from dape_d2 import DapeError
@@ -185,10 +186,15 @@ def test_a_full_disk_is_named_and_leaves_no_cut_file(name):
 
 
 def test_results_are_not_kept_in_memory():
+    def crowd(model, inputs, outputs):
+        """Entries far larger than the 100 kB by which uncollected garbage moves the peak."""
+        return [{"instances": Instances.cat([outputs[0]["instances"]] * 100)}]
+
     def peak(frames):
         shutil.rmtree("in"), Path("in").mkdir()
         write_clip("in/a.mkv", range(frames), "ffv1", size=(64, 160))
         predictor = blob_predictor(masks=True)
+        predictor.model.register_forward_hook(crowd)
         gc.collect()
         tracemalloc.start()
         run(f"out{frames}", lambda _: gc.collect(0), predictor=predictor)
@@ -196,5 +202,5 @@ def test_results_are_not_kept_in_memory():
         tracemalloc.stop()
         return size
 
-    peak(5)  # fills the caches
-    assert peak(110) < peak(10) + 100 * 600  # an entry takes over 1,000 bytes
+    peak(2)  # fills the caches
+    assert peak(24) < peak(4) + 20 * 30_000  # an entry takes over 60 kB

@@ -340,15 +340,15 @@ def test_mistakes_are_named_before_any_work(words, cause, loads):
 
 
 def test_entries_are_not_kept_in_memory():
-    write_clip("in/v.mkv", range(30), "ffv1")
+    write_clip("in/v.mkv", range(16), "ffv1")
 
     def peak(count):
-        entries = (entry(*[{}] * 10, file="in/v.mkv") | {"frame": i} for i in range(count))
+        entries = (entry(*[{}] * 500, file="in/v.mkv") | {"frame": i} for i in range(count))
         tracemalloc.start()
         save_formats(entries, [{"id": 1, "name": "x"}], ["coco,yolo,csv"], Path(f"out{count}"))
         size = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return size
 
-    peak(2)  # fills the caches
-    assert peak(30) < peak(5) + 25 * 2000  # an entry takes over 3,000 bytes
+    peak(1)  # fills the caches
+    assert peak(16) < peak(6) + 10 * 70_000  # an entry takes over 140 kB
