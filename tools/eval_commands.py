@@ -11,6 +11,7 @@ from typer import BadParameter, Option
 from .arguments import AsJson, Classes, Device, Overrides, OwnMethod, Tiles, on_device
 from .console import command
 from .data_commands import Data, Images
+from .sharing import Jobs, Model, NumGpus, OnSlurm, Sbatch
 
 logger = logging.getLogger("fewshot")
 
@@ -40,14 +41,18 @@ def evaluate(
         Option("--with-training-images", help="Also score images that the model learned from."),
     ] = False,
     device: Device = None,
+    num_gpus: NumGpus = 1,
+    slurm: OnSlurm = False,
+    sbatch: Sbatch = None,
     method: OwnMethod = None,
     as_json: AsJson = False,
 ) -> None:
     """Score a model, or saved predictions, against annotations."""
     if (model is None) == (predictions is None):
         raise BadParameter("Give either --model or --predictions.")
-    if predictions and (overrides or device):
-        raise BadParameter("--device and KEY VALUE need --model.")
+    jobs = Jobs.parse(num_gpus, slurm, sbatch)
+    if predictions and (overrides or device or jobs.elsewhere):
+        raise BadParameter("--num-gpus, --slurm, --device and KEY VALUE need --model.")
     if threshold is not None and not out:
         raise BadParameter("AP counts every detection, so --threshold needs --out.")
     with command(models=model is not None):
@@ -67,11 +72,12 @@ def evaluate(
             report = report_on_file(predictions, dataset, threshold, metric, with_training_images)
         else:
             from dape_d2.predict import assessment
-            from fewshot import load
 
-            predictor = load(str(model), on_device(device, overrides), method)
+            assert model
+            predictor, shares = jobs.share(Model(model, on_device(device, overrides), method))
+            find = shares.find_all if shares else assessment.find_all
             report = assessment.evaluate(
-                predictor, dataset, threshold, tiles, metric, with_training_images
+                predictor, dataset, threshold, tiles, metric, with_training_images, find
             )
         result = report.scores if out else report.averages | {**report.facts}
         table = str(report) if out else _precision_table(report.averages, report.notes)

@@ -10,6 +10,7 @@ from typer import Argument, BadParameter, Option
 
 from .arguments import Classes, Device, ModelFolder, OwnMethod, Tiles, on_device
 from .console import command
+from .sharing import Jobs, Model, NumGpus, OnSlurm, Sbatch
 
 KEY = re.compile(r"[A-Z][A-Z0-9_]*(\.[A-Z][A-Z0-9_]*)*")
 
@@ -36,24 +37,26 @@ def predict(
     tiles: Tiles = True,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace earlier results.")] = False,
     device: Device = None,
+    num_gpus: NumGpus = 1,
+    slurm: OnSlurm = False,
+    sbatch: Sbatch = None,
     method: OwnMethod = None,
 ) -> None:
     """Detect objects in images and videos. After a break, the same command goes on."""
+    jobs = Jobs.parse(num_gpus, slurm, sbatch)
     with command():
         from dape_d2.evaluation.predictions import PREDICTIONS_FILE
         from dape_d2.predict.media import Annotator
         from dape_d2.predict.outputs import plan_outputs
         from dape_d2.predict.saving import output_names, parse_formats
-        from fewshot import load
 
         inputs, overrides = split_inputs(words)
         plan = plan_outputs(inputs, out, parse_formats(save or ()), pictures)
-        predictor = load(model, on_device(device, overrides), method)
-        threshold = predictor.threshold(threshold)
-        predictor = predictor.only(classes) if classes else predictor
-        predictor = predictor.with_masks(threshold) if masks else predictor
-        annotator = Annotator(predictor, threshold, tiles, masks)
-        images, detections, failed = annotator.run(plan, overwrite)
+        wanted = Model(model, on_device(device, overrides), method, classes, masks, threshold)
+        predictor, shares = jobs.share(wanted)
+        annotator = Annotator(predictor, predictor.threshold(threshold), tiles)
+        share = shares.annotate if shares else None
+        images, detections, failed = annotator.run(plan, overwrite, share)
         print(f"{detections} detections in {images} images: {out / PREDICTIONS_FILE}")
         if plan.formats:
             print(f"Saved beside it: {', '.join(output_names(plan.formats))}")

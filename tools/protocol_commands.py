@@ -15,13 +15,13 @@ from .arguments import (
     AsJson,
     BenchmarkName,
     check_picture,
-    parse_options,
     parse_seeds,
     parse_shots,
     parse_splits,
     parse_sweep,
 )
-from .console import command, log_to_stderr
+from .console import command
+from .sharing import Jobs, NumGpus, OnSlurm, Sbatch
 
 Setting = Annotated[str, Option(help="generalized or novel.")]
 SamplerName = Annotated[str | None, Option("--sampler", help="exact (the default) or tfa.")]
@@ -75,31 +75,21 @@ def fsod(
         Path | None, Option(help="A model to keep as the base model, whatever code trained it.")
     ] = None,
     out: Annotated[Path | None, Option(help="By default, output/BENCHMARK.")] = None,
-    num_gpus: Annotated[
-        int,
-        Option(min=1, help="Run this many jobs at once, each on a GPU or a share of the cores."),
-    ] = 1,
-    slurm: Annotated[bool, Option("--slurm", help="Run the jobs on a Slurm cluster.")] = False,
-    sbatch: Annotated[
-        list[str] | None,
-        Option(
-            metavar="NAME=VALUE", help="An option for Slurm, such as partition=gpu. Repeatable."
-        ),
-    ] = None,
+    num_gpus: NumGpus = 1,
+    slurm: OnSlurm = False,
+    sbatch: Sbatch = None,
     dry_run: Annotated[bool, Option("--dry-run", help="List the stages; run nothing.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Train on base classes, adapt to K shots for each seed, test, and print the table."""
     splits, shots, overrides = parse_sweep(words or [])
     chosen_seeds = None if seeds is None else parse_seeds(seeds)
-    options = parse_options(sbatch or [])
-    if (slurm and num_gpus > 1) or (options and not slurm):
-        raise BadParameter("--sbatch goes with --slurm, and --num-gpus without it.")
+    jobs = Jobs.parse(num_gpus, slurm, sbatch)
+    if slurm and num_gpus > 1:
+        raise BadParameter("Slurm runs all of a sweep's jobs at once: leave out --num-gpus.")
     if base and retrain:
         raise BadParameter("Give either --base or --retrain.")
     with command():
-        from fewshot.pipeline.jobs import Executor
-        from fewshot.pipeline.local import Local
         from fewshot.pipeline.sweep import Sweep
         from fewshot.protocol.registry import BENCHMARKS, load_benchmark
 
@@ -116,11 +106,6 @@ def fsod(
         else:
             loaded = load_benchmark(benchmark)
         out = out or Path("output", loaded.name)
-        executor: Executor = Local(num_gpus, log_to_stderr)
-        if slurm:
-            from fewshot.pipeline.slurm import Slurm
-
-            executor = Slurm(out / "slurm", options, log_to_stderr)
         sweep = build(
             benchmark=loaded,
             splits=splits,
@@ -135,7 +120,7 @@ def fsod(
             base=base,
             out=out,
             overrides=overrides,
-            executor=executor,
+            executor=jobs.executor(out / "slurm"),
         )
         (_list_stages if dry_run else _run_sweep)(sweep, as_json)
 

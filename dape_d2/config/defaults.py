@@ -32,6 +32,10 @@ def add_dape_config(cfg: CfgNode) -> None:
     timm.FREEZE_NORM = True
     # For weights that descend from MSRA's ResNets, such as TFA's checkpoints.
     timm.STRIDE_IN_1X1 = False
+    # A frozen ViT attends in windows of this many tokens a side, and to a sample of the rest.
+    timm.WINDOW = 0
+    # On an x86 CPU, a frozen ViT's linear layers run in 8-bit integers, whatever MODEL.PRECISION.
+    timm.INT8 = False
     # Further arguments of timm.create_model.
     timm.KWARGS = CfgNode(new_allowed=True)
 

@@ -75,13 +75,21 @@ class View:
         y, x = rng.integers(np.subtract(self.size, (height, width)) + 1).tolist()
         return View((height, width), (*self.transforms, T.CropTransform(x, y, width, height)))
 
+    def window(self, x0: int, y0: int, x1: int, y1: int) -> "View":
+        if (size := (y1 - y0, x1 - x0)) == self.size:
+            return self
+        return View(size, (*self.transforms, T.CropTransform(x0, y0, x1 - x0, y1 - y0)))
+
     def key(self, record: Record) -> str:
         steps = [(type(step).__name__, vars(step)) for step in self.transforms]
         return hash_values(hash_image(record), steps, _code_hash())
 
     def pixels(self, record: Record) -> Tensor:
         """(3, H, W) uint8."""
-        image = T.TransformList(list(self.transforms)).apply_image(read_image(record))
+        return self.apply(read_image(record))
+
+    def apply(self, pixels: np.ndarray) -> Tensor:
+        image = T.TransformList(list(self.transforms)).apply_image(pixels)
         return torch.from_numpy(image.transpose(2, 0, 1).copy())
 
 

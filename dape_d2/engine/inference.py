@@ -1,8 +1,5 @@
 """Running a model over a data set."""
 
-from collections import deque
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -15,11 +12,7 @@ from ..evaluation import Metric
 from ..evaluation.evaluator import BoxEvaluator
 from ..evaluation.masks import MaskEvaluator
 from ..modeling import FrozenViT
-
-# More would only wait for the interpreter's lock.
-MAX_WORKERS = 4
-# A batch and the model's outputs for it.
-Predicted = tuple[list[Record], list[Record]]
+from ..utils.threads import side_by_side
 
 
 def evaluate(cfg: CfgNode, model: Any, dataset: Dataset, metric: Metric) -> BoxEvaluator:
@@ -27,31 +20,22 @@ def evaluate(cfg: CfgNode, model: Any, dataset: Dataset, metric: Metric) -> BoxE
     kind = MaskEvaluator if cfg.MODEL.MASK_ON else BoxEvaluator
     evaluator = kind(dataset.select(model.class_names), metric)
     batches = inference_batches(cfg, dataset.records)
-    small = isinstance(model.backbone, FrozenViT) and model.device.type == "cpu"
-    with inference_context(model), torch.no_grad():
-        predicted = _side_by_side(model, batches) if small else ((b, model(b)) for b in batches)
+    predict = torch.no_grad()(lambda batch: (batch, model(batch)))
+    with inference_context(model):
+        if is_small(model):
+            predicted = side_by_side(predict, (_with_features(model, own) for own in batches))
+        else:
+            predicted = map(predict, batches)
         for batch, outputs in predicted:
             evaluator.process(batch, outputs)
     return evaluator
 
 
-def _side_by_side(model: Any, batches: Iterable[list[Record]]) -> Iterator[Predicted]:
-    """Several batches at once: a small head's operations are too short to share among cores."""
-    threads = torch.get_num_threads()
-    workers = min(threads, MAX_WORKERS)
-    predict = torch.no_grad()(lambda batch: (batch, model(batch)))
-    pending: deque[Future[Predicted]] = deque()
-    try:
-        with ThreadPoolExecutor(
-            workers, initializer=torch.set_num_threads, initargs=(threads // workers,)
-        ) as pool:
-            for batch in batches:
-                # The backbone runs on this thread, exactly as it does to fill the cache.
-                for image in batch:
-                    image["features"] = model.backbone.features_of(image)
-                pending.append(pool.submit(predict, batch))
-                if len(pending) > workers:
-                    yield pending.popleft().result()
-            yield from (future.result() for future in pending)
-    finally:
-        torch.set_num_threads(threads)  # the workers also changed the default for new threads
+def is_small(model: Any) -> bool:
+    """Whether it gains by running on several images `side_by_side`."""
+    return isinstance(getattr(model, "backbone", None), FrozenViT) and model.device.type == "cpu"
+
+
+def _with_features(model: Any, batch: list[Record]) -> list[Record]:
+    """The backbone runs on the calling thread, exactly as it does to fill the cache."""
+    return [image | {"features": model.backbone.features_of(image)} for image in batch]

@@ -9,6 +9,7 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import BACKBONE_REGISTRY, Backbone
+from timm.layers import Mlp
 from timm.models import VisionTransformer, is_model_in_modules
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -17,7 +18,9 @@ from ..utils.errors import DapeError
 from ..utils.files import hash_values
 from ..utils.precision import DTYPES, autocast, resolve_precision
 from .backbones import create_timm_model
+from .int8 import AFTER_GELU, SIGNED, Int8Linear, has_int8
 from .layers import attention
+from .window_attention import Windows
 
 QUERIES_PER_BLOCK = 1024
 
@@ -39,18 +42,28 @@ def _blockwise_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 class _SelfAttention(nn.Module):
     """A timm attention layer's weights on the fastest kernel."""
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Any, block: int) -> None:
         super().__init__()
-        self.source = source
+        self.source, self.block = source, block
 
-    def forward(self, x: Tensor, **_: Any) -> Tensor:
+    def forward(self, x: Tensor, attn_mask: Windows | None = None, **_: Any) -> Tensor:
         layer = self.source
-        query, key, value = (
-            layer.qkv(x).unflatten(2, (3, layer.num_heads, -1)).permute(2, 0, 3, 1, 4)
-        )
+        query, key, value = layer.qkv(x).unflatten(2, (3, layer.num_heads, -1)).unbind(2)
+        query, key = layer.q_norm(query), layer.k_norm(key)
+        if attn_mask:
+            return layer.proj(attn_mask.attend(query, key, value, self.block).flatten(2))
         attend = _blockwise_attention if x.is_cpu and value.dtype == torch.bfloat16 else attention
-        x = attend(layer.q_norm(query), layer.k_norm(key), value)
+        x = attend(*(part.transpose(1, 2) for part in (query, key, value)))
         return layer.proj(x.transpose(1, 2).flatten(2))
+
+
+def _quantise(trunk: Any) -> None:
+    after_fc1 = AFTER_GELU if type(trunk.blocks[0].mlp) is Mlp else SIGNED
+    for path, layer in [*trunk.blocks.named_modules()]:
+        # The first MLP tells flat patches apart by differences that rounding would wipe out.
+        if isinstance(layer, nn.Linear) and not path.startswith("0.mlp"):
+            zero = after_fc1 if path.endswith("fc2") else SIGNED
+            trunk.blocks.set_submodule(path, Int8Linear(layer, zero))
 
 
 @functools.cache
@@ -70,11 +83,14 @@ def _load_trunk(
     digest = hashlib.sha256()
     for tensor in trunk.state_dict().values():
         digest.update(tensor.contiguous().numpy())
-    for block in trunk.blocks:
-        block.attn = _SelfAttention(block.attn)
-    for module in trunk.modules():
-        if isinstance(module, nn.Linear):
-            module.to(DTYPES[precision])
+    for index, block in enumerate(trunk.blocks):
+        block.attn = _SelfAttention(block.attn, index)
+    if precision == "int8":
+        _quantise(trunk)
+    else:
+        for module in trunk.modules():
+            if isinstance(module, nn.Linear):
+                module.to(DTYPES[precision])
     return trunk.requires_grad_(False).eval().to(device), digest.hexdigest()
 
 
@@ -93,7 +109,9 @@ class FrozenViT(Backbone):
         super().__init__()
         options, device = cfg.MODEL.TIMM, cfg.MODEL.DEVICE
         self.precision = resolve_precision(cfg.MODEL.PRECISION, device)
-        self.blocks = list(options.OUT_INDICES)
+        if options.INT8 and has_int8(device):
+            self.precision = "int8"
+        self.blocks, self.window = list(options.OUT_INDICES), options.WINDOW
         kwargs = json.dumps(options.KWARGS, sort_keys=True)
         trunk, self.weights_hash = _load_trunk(
             options.NAME, options.PRETRAINED, options.FILE, kwargs, self.precision, device
@@ -103,7 +121,7 @@ class FrozenViT(Backbone):
             raise DapeError(f"MODEL.TIMM.OUT_INDICES is {self.blocks}; there are {depth} blocks.")
         self._trunk = (trunk,)
         self.patch_size = trunk.patch_embed.patch_size[0]
-        network = (options.NAME, kwargs, self.weights_hash, self.blocks)
+        network = (options.NAME, kwargs, self.weights_hash, self.blocks, self.window)
         # Another PyTorch rounds differently.
         self.fingerprint = hash_values(network, self.precision, device, torch.__version__)
         self._out_features = ["tokens"]
@@ -127,10 +145,19 @@ class FrozenViT(Backbone):
         # `round(side / patch)`, in whole numbers, which may be symbolic in an export.
         counts = [(2 * n + patch - 1 + n // patch % 2) // (2 * patch) for n in images.shape[2:]]
         size = [patch * torch.sym_max(1, count) for count in counts]
-        images = F.interpolate(images, size, mode="bilinear")
-        with autocast(self.precision, images.device):
+        # Int8 magnifies rounding, and three channels take another kernel on a single thread.
+        planes = images.flatten(0, 1)[:, None] if self.precision == "int8" else images
+        images = F.interpolate(planes, size, mode="bilinear").reshape(-1, 3, *size)
+        grid = (side // patch for side in size)
+        windows = Windows(*grid, self.window, trunk.num_prefix_tokens) if self.window else None
+        with autocast("fp32" if self.precision == "int8" else self.precision, images.device):
             maps = trunk.forward_intermediates(
-                images, self.blocks, norm=True, stop_early=True, intermediates_only=True
+                images,
+                self.blocks,
+                norm=True,
+                stop_early=True,
+                intermediates_only=True,
+                attn_mask=windows,
             )
         return {"tokens": torch.cat(maps, dim=1).half()}
 

@@ -1,11 +1,11 @@
 """A model's detections on labelled images, and its report on them."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ..data.dataset import Dataset, Record, image_of
-from ..data.images import read_header
+from ..data.images import load_image, read_header
 from ..data.origins import is_among
 from ..evaluation import METRICS
 from ..evaluation.predictions import Row
@@ -25,10 +25,10 @@ class Finding(NamedTuple):
 
 
 def find_in(
-    predictor: Predictor, record: Record, index: int, tiles: bool = True
-) -> Iterator[Finding]:
-    found = predictor.detect(image_of(record), tiles)
-    return map(Finding, ((index, *row) for row in to_rows(found)), found.runner_up.tolist())
+    predictor: Predictor, record: Record, index: int, tiles: bool = True, pixels: Any = None
+) -> list[Finding]:
+    found = predictor.detect(image_of(record) if pixels is None else pixels, tiles, record)
+    return [*map(Finding, ((index, *row) for row in to_rows(found)), found.runner_up.tolist())]
 
 
 def find_all(predictor: Predictor, dataset: Dataset, tiles: bool = True) -> list[Finding]:
@@ -37,7 +37,9 @@ def find_all(predictor: Predictor, dataset: Dataset, tiles: bool = True) -> list
         if "pixels" not in record:
             read_header(record["file_name"])
     records = enumerate(track(dataset.records, "Predicting"))
-    return [one for index, record in records for one in find_in(predictor, record, index, tiles)]
+    images = ((record, index, tiles, load_image(image_of(record))) for index, record in records)
+    found = predictor.map(lambda own: find_in(predictor, *own), images, lambda own: own[-1])
+    return [finding for own in found for finding in own]
 
 
 def to_report(
@@ -55,6 +57,7 @@ def evaluate(
     tiles: bool = True,
     metric: str = "coco",
     with_training_images: bool = False,
+    find: Callable[[Predictor, Dataset, bool], list[Finding]] = find_all,
 ) -> Report:
     """On the labelled images, by default only on those that the model did not learn from."""
     if metric not in METRICS:
@@ -67,4 +70,4 @@ def evaluate(
     scored, counts = held_out(dataset, seen, with_training_images)
     check_classes(dataset := with_images(dataset, scored), predictor.classes)
     more = {"facts": counts, "notes": notes_on(counts, seen), "metric": METRICS[metric]}
-    return to_report(dataset, find_all(predictor, dataset, tiles), threshold, **more)
+    return to_report(dataset, find(predictor, dataset, tiles), threshold, **more)

@@ -1,8 +1,10 @@
 """The folder of a `dape predict` run: its lock, and what an earlier run has left in it."""
 
 import logging
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from itertools import islice
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -15,7 +17,7 @@ from .journal import JOURNAL_FILE, Journal, read_journal
 from .outputs import Plan
 from .saving.updates import check_replaceable
 
-LOCK_FILE = ".predict.lock"
+LOCK_FILE, SHARES_FOLDER = ".predict.lock", ".shares"
 # What `atomic_path` leaves when its process is killed.
 TEMPORARY = ".[0-9a-f]*.[0-9]*.tmp"
 CHOICE = "Choose another --out, or pass --overwrite."
@@ -46,6 +48,22 @@ def open_folder(
             if journal.images:
                 logger.info("Going on from the %d images that are saved.", journal.images)
             yield journal, done
+
+
+def gather(plan: Plan, journal: Journal, share: Callable[[Plan], list[Plan]]) -> set[str]:
+    """Have the inputs without entries shared out, take in the results, and return those done."""
+    fresh = {file: name for file, name in plan.pictures.items() if file not in journal}
+    done = set(fresh)
+    for own in share(Plan(plan.out / SHARES_FOLDER, fresh, {}, draws=plan.draws)):
+        for record in islice(read_records(own.out / PREDICTIONS_FILE), 1, None):
+            journal.add(record)
+            if "error" in record:
+                done.discard(record["file"])
+        for path in (path for file in own.pictures for path in own.existing(file)):
+            (target := plan.out / path.relative_to(own.out)).parent.mkdir(exist_ok=True)
+            path.replace(target)
+    shutil.rmtree(plan.out / SHARES_FOLDER, ignore_errors=True)
+    return done
 
 
 @contextmanager

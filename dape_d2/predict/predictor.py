@@ -1,8 +1,7 @@
 """A model, ready for images."""
 
 import copy
-import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -10,17 +9,18 @@ from typing import Any, Self
 import numpy as np
 import torch
 from detectron2.config import CfgNode
-from detectron2.data import transforms as T
 from detectron2.modeling import build_model
 from detectron2.structures import Boxes, Instances
 from PIL import Image
 
-from ..data.dataset import choose_classes
+from ..data.dataset import Record, choose_classes
 from ..data.feature_cache import FeatureCache
 from ..data.images import ImageSource, load_image
 from ..data.mapper import View
+from ..engine.inference import is_small
 from ..utils.errors import DapeError
-from ..utils.files import atomic_folder, hash_values, require_new
+from ..utils.files import atomic_folder, require_new
+from ..utils.threads import side_by_side
 from ..weights import save_model
 from . import sam
 from .duplicates import reported, rival_classes, runners_up
@@ -32,6 +32,8 @@ from .tiling import Tiling, Window
 
 # A model makes every mask at the size of its output. Past this side, they are enlarged later.
 MAX_MASK_SIDE = 2048
+# Larger images are not held in memory side by side.
+MAX_SHARED_PIXELS = 25_000_000
 
 
 class Predictor:
@@ -40,7 +42,7 @@ class Predictor:
         classes: names, indexed by `pred_classes`.
         class_ids: their ids in the user's annotations, or else their numbers from 1.
         wanted: the names of the classes that are reported, in the order of `classes`.
-        cache: where a frozen backbone's features are kept, for images that several models see.
+        cache: where a frozen backbone's features are kept, for images that come with a record.
     """
 
     def __init__(self, cfg: CfgNode, model: Any = None) -> None:
@@ -86,6 +88,10 @@ class Predictor:
             other._sam = sam.load_sam(self.cfg.MODEL.DEVICE)
         return other
 
+    @property
+    def adds_masks(self) -> bool:
+        return self._sam is not None
+
     def predict(
         self,
         image: ImageSource | Iterable[ImageSource],
@@ -116,18 +122,44 @@ class Predictor:
             found.remove("runner_up")
             return Result.of(found, pixels, self.classes)
 
-        return map_images(predict_one, image)
+        return map_images(predict_one, image, partial(self.map, pixels_of=lambda pixels: pixels))
 
-    def detect(self, image: ImageSource, tiles: bool = True) -> Instances:
+    def map[T, R](
+        self, function: Callable[[T], R], items: Iterable[T], pixels_of: Callable[[T], Any]
+    ) -> Iterator[R]:
+        """`function` of each item, which runs this predictor on the item's pixels, if it has any.
+
+        A small model takes several images at once, or else several tiles of one.
+        """
+        tiling = Tiling.for_training(self.cfg)
+
+        def is_large(item: T) -> bool:
+            height, width = (0, 0) if (pixels := pixels_of(item)) is None else pixels.shape[:2]
+            return height * width > MAX_SHARED_PIXELS or len(tiling.windows(height, width)) > 1
+
+        if is_small(self.model):
+            return side_by_side(function, items, is_large)
+        return map(function, items)
+
+    def detect(
+        self, image: ImageSource, tiles: bool = True, record: Record | None = None
+    ) -> Instances:
         """`predict` for one image and all scores, with compact `pred_patches` for `pred_masks`.
 
         Average precision also needs an object's less likely classes. They are flagged as
         `runner_up`, and their scores are scaled to below the model's threshold.
+
+        Args:
+            record: the image's, by which the `cache` knows it.
         """
         pixels = load_image(image)
-        (height, width), detect = pixels.shape[:2], partial(self._detect_in, pixels)
+        (height, width), detect = pixels.shape[:2], partial(self._detect_in, pixels, record)
         if tiles:
-            found = Tiling.from_config(self.cfg).search(height, width, detect, self.threshold())
+            tiling, each = (
+                Tiling.from_config(self.cfg),
+                side_by_side if is_small(self.model) else map,
+            )
+            found = tiling.search(height, width, detect, self.threshold(), each)
         else:
             found = detect((0, 0, width, height))
         found.runner_up = runners_up(found, self._rivals, self.cfg.TEST.CROSS_CLASS_NMS_THRESH)
@@ -162,18 +194,17 @@ class Predictor:
         return self.cfg.TEST.SCORE_THRESH if chosen is None else chosen
 
     @torch.no_grad()
-    def _detect_in(self, pixels: np.ndarray, window: Window) -> Instances:
+    def _detect_in(self, pixels: np.ndarray, record: Record | None, window: Window) -> Instances:
         x0, y0, x1, y1 = window
         size, options = (y1 - y0, x1 - x0), self.cfg.INPUT
-        view = View(size).resize(options.MIN_SIZE_TEST, options.MAX_SIZE_TEST)
-        shown = T.TransformList(list(view.transforms)).apply_image(pixels[y0:y1, x0:x1])
+        view = View(pixels.shape[:2]).window(*window)
+        view = view.resize(options.MIN_SIZE_TEST, options.MAX_SIZE_TEST)
         shrink = max(1, max(size) / MAX_MASK_SIDE) if self.cfg.MODEL.MASK_ON else 1
         height, width = (max(1, round(side / shrink)) for side in size)
-        image = torch.from_numpy(shown.transpose(2, 0, 1).copy())
+        image = view.apply(pixels)
         inputs = {"image": image, "height": height, "width": width}
-        if self.cache:
-            key = hash_values(image.shape, hashlib.sha256(image.numpy()).hexdigest())
-            inputs["features"] = self.cache.get(key, lambda: image)
+        if self.cache and record:
+            inputs["features"] = self.cache.get(view.key(record), lambda: image)
         (output,) = self.model([inputs])
         raw = output["instances"].to("cpu")
         boxes = raw.pred_boxes.tensor * torch.tensor([size[1] / width, size[0] / height] * 2)

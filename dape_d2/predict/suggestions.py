@@ -43,13 +43,17 @@ class Candidate(NamedTuple):
 
 def survey(predictor: Predictor, files: Iterable[str]) -> Iterator[Candidate]:
     """Every page, and a video's frames at intervals, unless the model learned from them."""
+    images = _new_images(predictor, files)
+    return predictor.map(lambda own: _candidate(predictor, *own), images, lambda own: own[1])
+
+
+def _new_images(predictor: Predictor, files: Iterable[str]) -> Iterator[tuple[Record, np.ndarray]]:
+    marks = predictor.model.training_images
     for file in track([*files], "Predicting"):
         try:
             for place, pixels in _images(file):
-                if not is_among(
-                    predictor.model.training_images, {"file_name": file, **place}, pixels
-                ):
-                    yield _candidate(predictor, {"file": file, **place}, pixels)
+                if not is_among(marks, {"file_name": file, **place}, pixels):
+                    yield {"file": file, **place}, pixels
         except (DapeError, OSError) as error:
             logger.warning("%s It is left out.", explain(error))
 

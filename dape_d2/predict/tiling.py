@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
@@ -47,22 +47,32 @@ class Tiling:
         return tiling if tiling.always else replace(tiling, size=0)
 
     def search(
-        self, height: int, width: int, detect: Callable[[Window], Instances], threshold: float
+        self,
+        height: int,
+        width: int,
+        detect: Callable[[Window], Instances],
+        threshold: float,
+        each: Callable[..., Iterable[Instances]] = map,
     ) -> Instances:
         """An image's detections, from those of its windows.
 
         A large image may be a wider scene than those that the model learned from, or the same
         scene in more pixels. It is taken at the scale at which its objects are clearer.
+
+        Args:
+            each: how to `map` over many windows.
         """
         windows, detect = self.windows(height, width), functools.cache(detect)
         whole, *tiles = windows
-        if tiles and not self.always:
+        if not tiles:
+            return detect(whole)
+        if not self.always:
             found = detect(whole)
             # If the whole shows something, a closer look at just that tells.
             probes = _around(found, tiles) if (found.scores >= threshold).any() else tiles
-            if not self._show_more({tile: detect(tile) for tile in probes}, found, threshold):
+            if not self._show_more(dict(zip(probes, each(detect, probes))), found, threshold):
                 return found
-        return self.merge([*map(detect, windows)], windows)
+        return self.merge([*each(detect, windows)], windows)
 
     def _show_more(
         self, by_tile: Mapping[Window, Instances], found: Instances, threshold: float
@@ -100,8 +110,6 @@ class Tiling:
         Args:
             found: each of the `windows`' detections, in the image's pixels.
         """
-        if len(found) == 1:
-            return found[0]
         merged = Instances.cat(list(found))
         if merged.has("pred_patches"):
             merged.pred_patches = Column(merged.pred_patches)

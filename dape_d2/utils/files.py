@@ -12,6 +12,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from threading import get_native_id
 from typing import Any
 
 from .errors import DapeError
@@ -29,7 +30,7 @@ def atomic_path(path: Path) -> Iterator[Path]:
     """Yield a temporary path that replaces `path` only if the block finishes."""
     path.parent.mkdir(parents=True, exist_ok=True)
     # Not the name itself, which may be as long as a name can be.
-    temporary = path.with_name(f".{zlib.crc32(os.fsencode(path.name)):x}.{os.getpid()}.tmp")
+    temporary = path.with_name(f".{zlib.crc32(os.fsencode(path.name)):x}.{get_native_id()}.tmp")
     try:
         yield temporary
         temporary.replace(path)

@@ -13,6 +13,7 @@ from filelock import FileLock
 
 from dape_d2.config import with_classes
 from dape_d2.data.dataset import Dataset
+from dape_d2.data.feature_cache import build_feature_cache
 from dape_d2.data.formats.part_names import TEST, part_named
 from dape_d2.data.memory import Data, is_path, open_data
 from dape_d2.data.origins import marks_of
@@ -112,6 +113,7 @@ def adapt(
         if not model.report:
             EFFORTS["none"].scale_work(cfg, (), has_tiles(cfg, training))
             with _trained(cfg, start, training) as (untrained, _):
+                untrained.cache = build_feature_cache(untrained.cfg)
                 model.report = rehearse(untrained, examples, earlier)
         publish(model.report, Path(out))
     return model

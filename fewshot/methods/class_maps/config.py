@@ -75,6 +75,8 @@ def add_class_maps_config(cfg: CfgNode) -> None:
     # On, META.TEST_WAYS, MODEL.DAPE.NUM_QUERIES and TEST.DETECTIONS_PER_IMAGE are hard limits.
     # Off, an image that holds more raises them.
     maps.FIXED_LIMITS = False
+    # At most, for each class. Every token learns its object in any case, so more only cost time.
+    maps.TRAINING_QUERIES = 300
     # Whether the network is told the sizes of a class's supports.
     maps.GEOMETRY = False
     # Whether a last stage reads the pixels around each box.
@@ -131,10 +133,8 @@ def check_model_config(cfg: CfgNode) -> None:
     counts = ("STEM_DIM", "CLUSTERS", "NEIGHBOURS", "BANK_SIZE", "CROP_CELLS", "NMS_CANDIDATES")
     sizes = ("CROP_SCALE", "CONTENT_SIGMA", "ANCHOR_SIDE", "OBJECT_LEVEL")
     require_positive(cfg, *EPISODE_KEYS, "META.TEST_WAYS")
-    require_positive(cfg, *(f"CLASS_MAPS.{key}" for key in (*counts, *sizes)))
-    require_positive(
-        cfg, "CLASS_MAPS.TRAINING_CROPS", "CLASS_MAPS.REFINED_BOXES", "CLASS_MAPS.DECODER_ERROR"
-    )
+    more = ("TRAINING_QUERIES", "TRAINING_CROPS", "REFINED_BOXES", "DECODER_ERROR")
+    require_positive(cfg, *(f"CLASS_MAPS.{key}" for key in (*counts, *sizes, *more)))
     require_not_negative(cfg, "CLASS_MAPS")
     if not (1 <= cfg.CLASS_MAPS.REFINER_PASSES <= 4 and cfg.CLASS_MAPS.REFINER_SHARE < 1):
         raise DapeError("CLASS_MAPS.REFINER_PASSES must be 1 to 4, and REFINER_SHARE below 1.")

@@ -48,8 +48,6 @@ from .space import FeatureSpace, Prototypes
 
 # The feature space's statistics come from at most this many images.
 MAX_SPACE_IMAGES, MAX_OWN_SPACE_IMAGES = 4000, 64
-# For each class. Every token learns its object in any case, and more would only cost time.
-MAX_TRAINING_QUERIES = 300
 
 
 class Decoded(NamedTuple):
@@ -229,7 +227,7 @@ class ClassMaps(Detector):
             evidence = self.evidence(tokens, prototypes)
             classes = episodes.draw_classes(targets, evidence.presence(), self.learning)
             asked, gates = targets_of_pairs(targets, classes), episodes.draw_gates(classes)
-            queries = min(self.num_queries, MAX_TRAINING_QUERIES)
+            queries = min(self.num_queries, self.options.TRAINING_QUERIES)
             extra = jittered_objects(asked, len(inputs))
             decoded = self.decode(evidence, classes, queries, gates, extra)
         ignored = None
