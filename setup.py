@@ -53,7 +53,7 @@ setup(
         # A full build, for those who have a compiler. PyPI has no official Detectron2.
         "detectron2": ["detectron2 @ git+https://github.com/facebookresearch/detectron2.git"],
         "bench": ["transformers>=5"],
-        "export": ["onnxruntime>=1.32", "onnxscript>=0.7"],
+        "export": ["onnx>=1.24", "onnxruntime>=1.32"],
         "masks": ["transformers>=5"],
         "dev": ["hypothesis", "mypy", "pytest", "pytest-xdist", "ruff", "types-PyYAML"],
     },

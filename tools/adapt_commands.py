@@ -97,14 +97,14 @@ def pretrain(
 
 
 def export(
-    model: Annotated[Path, Argument(help="A model folder from `dape adapt`.")],
+    model: ModelFolder,
     out: Annotated[Path, Option(help="The .onnx file to create.")],
+    int8: Annotated[bool, Option("--int8", help="Put the backbone in 8-bit integers.")] = False,
+    batch: Annotated[bool, Option("--batch", help="Take any number of equal images.")] = False,
 ) -> None:
     """Write a model, backbone and classes included, as one ONNX file."""
     with command():
-        from fewshot.own_data.export import export_onnx
+        from fewshot.export.file import export_onnx
 
-        for name in ("torch.onnx", "onnxscript", "onnx_ir"):  # they narrate their optimisations
-            logging.getLogger(name).setLevel(logging.ERROR)
-        export_onnx(model, out)
+        export_onnx(model, out, int8, batch)
         logger.info("Wrote %s", out)

@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from ..utils.tracing import is_exporting
+
 # Larger tensors leave the CPU's cache, and the allocator maps and zeroes fresh pages for each.
 MAX_CPU_ACTIVATIONS = 2**22
 
 
 def is_large(x: Tensor, width: int) -> bool:
     """Whether `by_rows` would split a (..., C) tensor."""
-    return x.is_cpu and x.shape[:-1].numel() * width > MAX_CPU_ACTIVATIONS
+    return x.is_cpu and not is_exporting() and x.shape[:-1].numel() * width > MAX_CPU_ACTIVATIONS
 
 
 def by_rows(function: Callable[..., Tensor], *tensors: Tensor, width: int) -> Tensor:

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torchvision.ops import nms
 
 from ..utils.structures import Predictions, cxcywh_to_xyxy
+from ..utils.tracing import best_first
 from .layers import BoxHead, ClassHead, LayerNorm, xavier_linear
 from .pyramid import Pyramid
 
@@ -47,13 +48,15 @@ class FirstStage(nn.Module):
         """(B, N) indices of the best tokens by their highest class logit, duplicates last."""
         assert dense.valid is not None
         scores = dense.logits.amax(-1).masked_fill(~dense.valid, -torch.inf)
-        ranked = scores.argsort(dim=1, descending=True, stable=True)
-        if self.nms_thresh < 1:
-            candidates = ranked[:, : self.nms_candidates * self.num_proposals]
-            # 0: kept by NMS, 1: suppressed but fit to fill up with, 2: not valid.
-            tiers = 2 - dense.valid.gather(1, candidates).long()
-            for tier, indices, boxes, image_scores in zip(tiers, candidates, dense.boxes, scores):
-                keep = nms(cxcywh_to_xyxy(boxes[indices]), image_scores[indices], self.nms_thresh)
-                tier[keep] = torch.where(tier[keep] == 1, 0, 2)
-            ranked = candidates.gather(1, tiers.argsort(dim=1, stable=True))
-        return ranked[:, : self.num_proposals]
+        if self.nms_thresh >= 1:
+            return best_first(scores, self.num_proposals)
+        candidates = best_first(scores, self.nms_candidates * self.num_proposals)
+        kept = [
+            torch.zeros_like(own[indices]).index_fill(
+                0, nms(cxcywh_to_xyxy(boxes[indices]), own[indices], self.nms_thresh), 1
+            )
+            for indices, boxes, own in zip(candidates, dense.boxes, scores)
+        ]
+        # 2: kept by NMS, 1: suppressed but fit to fill up with, 0: not valid.
+        tiers = dense.valid.gather(1, candidates) * (1 + torch.stack(kept))
+        return candidates.gather(1, best_first(tiers, self.num_proposals))

@@ -9,7 +9,6 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import BACKBONE_REGISTRY, Backbone
-from timm.layers import Mlp
 from timm.models import VisionTransformer, is_model_in_modules
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -17,8 +16,9 @@ from torch.nn import functional as F
 from ..utils.errors import DapeError
 from ..utils.files import hash_values
 from ..utils.precision import DTYPES, autocast, resolve_precision
+from ..utils.tracing import larger
 from .backbones import create_timm_model
-from .int8 import AFTER_GELU, SIGNED, Int8Linear, has_int8
+from .int8 import has_int8, quantise
 from .layers import attention
 from .window_attention import Windows
 
@@ -57,15 +57,6 @@ class _SelfAttention(nn.Module):
         return layer.proj(x.transpose(1, 2).flatten(2))
 
 
-def _quantise(trunk: Any) -> None:
-    after_fc1 = AFTER_GELU if type(trunk.blocks[0].mlp) is Mlp else SIGNED
-    for path, layer in [*trunk.blocks.named_modules()]:
-        # The first MLP tells flat patches apart by differences that rounding would wipe out.
-        if isinstance(layer, nn.Linear) and not path.startswith("0.mlp"):
-            zero = after_fc1 if path.endswith("fc2") else SIGNED
-            trunk.blocks.set_submodule(path, Int8Linear(layer, zero))
-
-
 @functools.cache
 def _load_trunk(
     name: str, pretrained: bool, file: str, kwargs: str, precision: str, device: str
@@ -86,7 +77,7 @@ def _load_trunk(
     for index, block in enumerate(trunk.blocks):
         block.attn = _SelfAttention(block.attn, index)
     if precision == "int8":
-        _quantise(trunk)
+        quantise(trunk)
     else:
         for module in trunk.modules():
             if isinstance(module, nn.Linear):
@@ -132,6 +123,9 @@ class FrozenViT(Backbone):
     def trunk(self) -> Any:
         return self._trunk[0]
 
+    def use_trunk(self, trunk: Any) -> None:
+        self._trunk = (trunk,)
+
     @torch.no_grad()
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         """(B, 3, H, W) unpadded images -> {"tokens": (B, C, h, w)} in float16, as cached.
@@ -142,9 +136,9 @@ class FrozenViT(Backbone):
         images = images.to(trunk.pos_embed) / 255
         mean, std = (images.new_tensor(trunk.pretrained_cfg[key]) for key in ("mean", "std"))
         images = (images - mean[:, None, None]) / std[:, None, None]
-        # `round(side / patch)`, in whole numbers, which may be symbolic in an export.
+        # `round(side / patch)`, in whole numbers, which are tensors in an export.
         counts = [(2 * n + patch - 1 + n // patch % 2) // (2 * patch) for n in images.shape[2:]]
-        size = [patch * torch.sym_max(1, count) for count in counts]
+        size = [patch * larger(1, count) for count in counts]
         # Int8 magnifies rounding, and three channels take another kernel on a single thread.
         planes = images.flatten(0, 1)[:, None] if self.precision == "int8" else images
         images = F.interpolate(planes, size, mode="bilinear").reshape(-1, 3, *size)

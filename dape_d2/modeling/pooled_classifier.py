@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from ..utils.precision import autocast, widen
 from ..utils.structures import Predictions
+from ..utils.tracing import is_exporting
 from .pyramid import Pyramid
 
 PIECE_SIZE = 2**18
@@ -49,13 +50,15 @@ def pool_boxes(values: Tensor, boxes: Tensor, pyramid: Pyramid, sigma: float) ->
     valid_x, valid_y = pyramid.valid_ratios[:, 0].unbind(-1)
     across = _window(boxes[..., 0], boxes[..., 2], width, valid_x, sigma)
     down = _window(boxes[..., 1], boxes[..., 3], height, valid_y, sigma)
+    parts = [(across, down)]
     # In pieces that stay in the cache; the first stage has a box for every token.
-    count = max(1, PIECE_SIZE * boxes.shape[-2] // (across.numel() * channels))
-    step = count if boxes.is_cpu else boxes.shape[-2]
+    if boxes.is_cpu and not is_exporting():
+        step = max(1, PIECE_SIZE * boxes.shape[-2] // (across.numel() * channels))
+        parts = [*zip(across.split(step, -2), down.split(step, -2))]
     with autocast("fp32", boxes.device):
         pieces = [
             x[..., None, :] @ (y @ values.flatten(2)).unflatten(-1, (width, channels))
-            for x, y in zip(across.split(step, -2), down.split(step, -2))
+            for x, y in parts
         ]
     return torch.cat(pieces, dim=-3).squeeze(-2)
 

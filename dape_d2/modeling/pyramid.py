@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..utils.distributed import pad_like_others
+from ..utils.tracing import is_exporting, to_tensor
 
 
 @dataclass(frozen=True)
@@ -42,39 +43,34 @@ class Pyramid:
         like: Tensor,
     ) -> "Pyramid":
         """Lay out levels of the given shapes over (height, width) images padded to `canvas`."""
-        level_sizes = torch.tensor(shapes).flip(-1)  # (L, 2) as (x, y)
-        sizes, canvas_size = torch.tensor(image_sizes).flip(-1), torch.tensor(canvas).flip(-1)
+        level_sizes = to_tensor(shapes).flip(-1)  # (L, 2) as (x, y)
+        sizes, canvas_size = to_tensor(image_sizes).flip(-1), to_tensor(canvas).flip(-1)
         # A token counts as image if its top-left corner does: a nearest-resized padding mask.
-        valid = -(-sizes[:, None] * level_sizes // canvas_size)  # (B, L, 2)
-        levels = torch.arange(len(shapes)).repeat_interleave(level_sizes.prod(1))
-        cells = torch.cat(
-            [torch.cartesian_prod(torch.arange(h), torch.arange(w)).flip(-1) for h, w in shapes]
-        )
+        valid = (sizes[:, None] * level_sizes + canvas_size - 1) // canvas_size  # (B, L, 2)
+        cells, levels = _cells(shapes)
         padding = (cells >= valid[:, levels]).any(-1)
         valid = valid.to(like)
         return cls(
             shapes=list(shapes),
             levels=levels.to(like.device),
             centres=(cells.to(like) + 0.5) / valid[:, levels],
-            padding=padding.to(like.device) if padding.any() else None,
+            padding=padding.to(like.device) if is_exporting() or padding.any() else None,
             valid_ratios=valid / level_sizes.to(like),
             pixel_sizes=1 / level_sizes.to(like),
         )
 
     @classmethod
     def unpadded(cls, shapes: Sequence[tuple[int, int]], like: Tensor) -> "Pyramid":
-        """For any number of images that fill their levels. In an export, sizes are symbolic."""
-        axes = [[(torch.arange(n).to(like) + 0.5) / n for n in shape[::-1]] for shape in shapes]
-        centres = [torch.stack(torch.meshgrid(x, y, indexing="xy"), -1) for x, y in axes]
-        centres = [points.flatten(0, 1) for points in centres]
-        levels = [torch.full_like(x[:, 0], i, dtype=torch.int64) for i, x in enumerate(centres)]
+        """For any number of images that fill their levels."""
+        (cells, levels), sizes = _cells(shapes), to_tensor(shapes).flip(-1).to(like)
+        levels = levels.to(like.device)
         return cls(
             shapes=list(shapes),
-            levels=torch.cat(levels),
-            centres=torch.cat(centres)[None],
+            levels=levels,
+            centres=((cells.to(like) + 0.5) / sizes[levels])[None],
             padding=None,
             valid_ratios=like.new_ones(1, len(shapes), 2),
-            pixel_sizes=torch.stack([2 * points[0] for points in centres]),
+            pixel_sizes=1 / sizes,
         )
 
     def to_levels(self, coordinates: Tensor) -> Tensor:
@@ -91,6 +87,13 @@ class Pyramid:
         """(B, S, C) tokens -> the first level's (B, C, H, W) map."""
         height, width = self.shapes[0]
         return tokens[:, : height * width].unflatten(1, (height, width)).permute(0, 3, 1, 2)
+
+
+def _cells(shapes: Sequence[tuple[int, int]]) -> tuple[Tensor, Tensor]:
+    """Each token's (S, 2) column and row, and its (S,) level."""
+    grids = (torch.meshgrid(*map(torch.arange, shape), indexing="ij") for shape in shapes)
+    cells = [torch.stack([x, y], dim=-1).flatten(0, 1) for y, x in grids]
+    return torch.cat(cells), torch.cat([torch.full_like(x[:, 0], i) for i, x in enumerate(cells)])
 
 
 def pad_maps(maps: Sequence[Tensor], training: bool) -> Tensor:

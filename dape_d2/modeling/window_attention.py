@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..utils.tracing import is_exporting
 from .layers import attention
 
 # The keys reach this many tokens past a window. One in STRIDE x STRIDE of the others is sampled.
@@ -34,7 +35,7 @@ class Windows(NamedTuple):
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, block: int) -> Tensor:
         parts = [self._plan(block, query.device)]
-        if query.is_cpu and not torch.compiler.is_exporting():
+        if query.is_cpu and not is_exporting():
             parts = [*zip(*(x.split(WINDOWS_AT_ONCE) for x in parts[0]))]
         windows = [
             attention(
@@ -60,13 +61,9 @@ class Windows(NamedTuple):
         rows = self._along(self.height, block % STRIDE, device)
         columns = self._along(self.width, block // STRIDE % STRIDE, device)
 
-        def pairs(down: Tensor, across: Tensor) -> tuple[Tensor, Tensor]:
-            both = torch.broadcast_tensors(down[:, None, :, None], across[None, :, None])
-            return both[0].flatten(2).flatten(0, 1), both[1].flatten(2).flatten(0, 1)
-
-        queries, near, far, is_near, is_far, is_both = map(pairs, rows, columns)
-        queries, near, far = (self.prefix + y * self.width + x for y, x in (queries, near, far))
-        is_near, is_far, is_both = (y & x for y, x in (is_near, is_far, is_both))
+        pairs = [(y[:, None, :, None], x[None, :, None]) for y, x in zip(rows, columns)]
+        queries, near, far = (_by_window(self.prefix + y * self.width + x) for y, x in pairs[:3])
+        is_near, is_far, is_both = (_by_window(y & x) for y, x in pairs[3:])
         prefix = torch.arange(self.prefix, device=device).expand(near.shape[0], -1)
         weights = (
             torch.where(is_near, 0.0, -torch.inf),
@@ -86,6 +83,11 @@ class Windows(NamedTuple):
         places = [x.clamp(0, size - 1) for x in (near[:, HALO:-HALO], near, far)]
         both = (far >= near[:, :1]) & (far <= near[:, -1:])
         return [*places, places[1] == near, places[2] == far, both]
+
+
+def _by_window(x: Tensor) -> Tensor:
+    """(windows down, windows across, rows, columns) -> (n, K)."""
+    return x.flatten(2).flatten(0, 1)
 
 
 def _gathered(x: Tensor, index: Tensor) -> Tensor:

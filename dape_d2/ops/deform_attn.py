@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..utils.precision import autocast, widen
+from ..utils.tracing import is_exporting
 
 
 def _numba_kernels() -> ModuleType:
@@ -56,7 +57,7 @@ def deform_attn(
     exact = torch.promote_types(value.dtype, torch.float32)
     locations, weights = locations.to(exact), weights.to(exact)
     has_kernel = value.device.type in KERNELS and not (value.is_cuda and exact == torch.float64)
-    if not has_kernel or torch.compiler.is_exporting():
+    if not has_kernel or is_exporting():
         with autocast("fp32", value.device):
             return deform_attn_reference(widen(value), shapes, locations, weights)
     return _fused(value, [side for shape in shapes for side in shape], locations, weights)

@@ -17,8 +17,8 @@ from dape_d2.utils.errors import DapeError
 from dape_d2.utils.files import atomic_folder, require_new
 
 from ..config import load_model_config
+from ..export.file import export_onnx
 from ..methods.class_maps import ClassMaps
-from .export import export_onnx
 
 
 class Model(Predictor):
@@ -69,11 +69,11 @@ class Model(Predictor):
             save_formats(order, classes, ["coco"], folder)
         return chosen
 
-    def export(self, path: str | Path) -> None:
+    def export(self, path: str | Path, *, int8: bool = False, batch: bool = False) -> None:
         """Write a new ONNX file, as `dape export` does."""
         with TemporaryDirectory() as folder:
             self.save(folder)
-            export_onnx(Path(folder), Path(path))
+            export_onnx(Path(folder), Path(path), int8, batch)
 
 
 def load(

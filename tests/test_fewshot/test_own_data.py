@@ -3,14 +3,10 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from builders import BRIEF_ADAPT, config, random_model
-from PIL import Image
-from torch.testing import assert_close
 from typer.testing import CliRunner
 
 import fewshot
@@ -19,7 +15,6 @@ from dape_d2.data.dataset import Dataset, make_annotation
 from dape_d2.data.formats.coco import to_coco
 from dape_d2.data.images import IMAGE_SUFFIXES
 from dape_d2.engine.trainer import Trainer
-from dape_d2.predict.duplicates import rival_classes, runners_up
 from dape_d2.predict.pictures import JPEG_QUALITY
 from dape_d2.utils.files import cache_root, hash_file, image_marks
 from dape_d2.weights import read_weights, save_model
@@ -29,7 +24,6 @@ from fewshot.methods.class_maps.space import unit
 from fewshot.own_data import adaptation
 from fewshot.own_data.efforts import EFFORTS
 from fewshot.own_data.examples import choose_examples
-from fewshot.own_data.export import export_onnx
 from fewshot.own_data.settings import CROSS_DOMAIN, IN_DOMAIN, recipe_for, settings_for
 from fewshot.protocol import demo
 
@@ -223,8 +217,6 @@ def test_mistakes_are_named_before_any_training(shapes, data, tmp_path):
     save_model(random_model(config()), config(), tmp_path / "dape")
     with pytest.raises(DapeError, match="cannot take on classes"):
         fewshot.adapt(data, base=tmp_path / "dape")
-    with pytest.raises(DapeError, match="is a DAPE"):
-        export_onnx(tmp_path / "dape", tmp_path / "dape.onnx")
 
 
 def scene(side, box):
@@ -265,35 +257,6 @@ def test_only_a_few_boxes_of_in_domain_things_spare_the_shared_weights(shapes, o
     assert recipe_for(cfg, tmp_path / "known", few) == IN_DOMAIN
     assert recipe_for(cfg, tmp_path / "known", many) == CROSS_DOMAIN
     assert recipe_for(cfg, tmp_path / "odd", few) == CROSS_DOMAIN
-
-
-@pytest.mark.slow
-def test_onnx_runtime_matches_pytorch_at_any_size(shapes, data, options, tmp_path):
-    onnx, runtime = map(pytest.importorskip, ("onnx", "onnxruntime"))
-    model = fewshot.adapt(data, shots=2, overrides=[*options, "CLASS_MAPS.CROWDED_SHARE", "1"])
-    model.save(tmp_path / "model")
-    export_onnx(tmp_path / "model", tmp_path / "model.onnx")
-    assert str(Path(fewshot.__file__).parent).encode() not in (tmp_path / "model.onnx").read_bytes()
-    for node in onnx.load(tmp_path / "model.onnx").graph.node:  # what TensorRT refuses
-        assert not any(item.name == "antialias" and item.i for item in node.attribute)
-        assert "image" not in node.input or node.op_type in ("Cast", "Shape")
-    session = runtime.InferenceSession(tmp_path / "model.onnx")
-    assert (
-        tuple(json.loads(session.get_modelmeta().custom_metadata_map["classes"])) == model.classes
-    )
-    for size in [(128, 128), (200, 117), (75, 260), (160, 160), (40, 30)]:
-        image = np.array(Image.open(shapes.records[0]["file_name"]).resize(size))
-        boxes, scores, classes = map(torch.tensor, session.run(None, {"image": image}))
-        with torch.no_grad():
-            expected = model.model([{"image": torch.tensor(image).permute(2, 0, 1)}])[0][
-                "instances"
-            ]
-        expected = expected[~runners_up(expected, rival_classes(model.cfg, model.classes), 0.7)]
-        assert len(expected) == (scores > 0).sum() > 0
-        best, expected = slice(min(3, len(expected))), expected[:3]
-        assert_close(scores[best], expected.scores, atol=1e-3, rtol=0)
-        assert_close(boxes[best], expected.pred_boxes.tensor, atol=0.5, rtol=0)
-        assert torch.equal(classes[best], expected.pred_classes)
 
 
 def test_a_new_process_without_data_or_compiler_draws_the_same(shapes, options, tmp_path):

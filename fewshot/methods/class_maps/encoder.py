@@ -10,6 +10,7 @@ from dape_d2.losses.overlap import iou_and_giou
 from dape_d2.modeling.layers import MLP, LayerNorm
 from dape_d2.utils.precision import widen
 from dape_d2.utils.structures import Predictions, cxcywh_to_xyxy, xyxy_to_cxcywh
+from dape_d2.utils.tracing import is_exporting, smaller
 
 from .evidence import MAP_CHANNELS
 
@@ -115,21 +116,21 @@ class Proposer(nn.Module):
     @torch.no_grad()
     def select(self, dense: Predictions, grid: tuple[int, int], count: int) -> Tensor:
         """(P, N) indices of the best tokens, with duplicates last."""
-        heat = dense.logits[..., 0].unflatten(1, grid)
+        heat = dense.logits[..., 0].unflatten(1, (1, *grid))
         # Peaks get a bonus, or a large object's many tokens would crowd out the small objects.
         scores = (heat + (F.max_pool2d(heat, 3, 1, 1) == heat)).flatten(1)
-        limit = torch.sym_min(self.options.NMS_CANDIDATES * count, scores.shape[1])
+        limit = smaller(self.options.NMS_CANDIDATES * count, scores.shape[1])
         scores, candidates = scores.topk(limit)
         boxes = clip_boxes(dense.boxes.gather(1, candidates[..., None].expand(-1, -1, 4)))
         threshold = self.options.PROPOSAL_NMS_THRESH
-        if count > MAX_DENSE_NMS and not torch.compiler.is_exporting():
+        if count > MAX_DENSE_NMS and not is_exporting():
             kept = torch.zeros_like(scores, dtype=torch.bool)
             for row, corners, own in zip(kept, cxcywh_to_xyxy(boxes), scores):
                 row[nms(corners, own, threshold)] = True
         else:
             overlaps = iou_and_giou(boxes[:, :, None], boxes[:, None])[0]
             kept = survivors(overlaps, threshold, self.options.NMS_ROUNDS)
-        return candidates.gather(1, (scores + 100 * kept).topk(torch.sym_min(count, limit)).indices)
+        return candidates.gather(1, (scores + 100 * kept).topk(smaller(count, limit)).indices)
 
 
 def survivors(overlaps: Tensor, threshold: float, rounds: int) -> Tensor:

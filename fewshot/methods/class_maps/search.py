@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dape_d2.losses.overlap import iou_and_giou
 from dape_d2.utils.structures import Predictions, cxcywh_to_xyxy, xyxy_to_cxcywh
+from dape_d2.utils.tracing import smaller
 
 from .encoder import clip_boxes, survivors
 from .evidence import Evidence
@@ -29,7 +30,7 @@ class Found(NamedTuple):
     classes: Tensor
 
     def best(self, count: int) -> "Found":
-        scores, order = self.scores.topk(torch.sym_min(count, self.scores.shape[1]))
+        scores, order = self.scores.topk(smaller(count, self.scores.shape[1]))
         boxes = self.boxes.gather(1, order[..., None].expand(-1, -1, 4))
         return Found(boxes, scores, self.classes.gather(1, order))
 
