@@ -2,6 +2,7 @@
 
 import json
 import logging
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,43 +10,68 @@ from typer import BadParameter, Option
 
 from .arguments import AsJson, BenchmarkName, ModelFolder, OwnMethod, check_picture, parse_size
 from .console import command
+from .data_commands import Images
 
 Picture = Annotated[Path, Option(help="A new .png, .svg or .pdf file.", callback=check_picture)]
 logger = logging.getLogger("fewshot")
 
 
 def bench(
-    size: Annotated[str, Option(help="Height x width.")] = "800x1333",
+    data: Annotated[
+        Path | None,
+        Option(help="Labelled data: time adapt, predict, video and the exported file on it."),
+    ] = None,
+    images: Images = None,
+    size: Annotated[
+        str | None,
+        Option(help="Height x width. By default 800x1333; with --data, each one's own."),
+    ] = None,
     batch: Annotated[int, Option(min=1)] = 1,
     objects: Annotated[int, Option(min=1, help="Objects an image.")] = 7,
     systems: Annotated[
-        str,
+        str | None,
         Option(
             help="Any of transformers, dape, mask-dape, lora, meta-dape, sparse-rcnn, coco-rcnn "
-            "and tfa, separated by commas. Ratios are to the first."
+            "and tfa, separated by commas; with --data, of rfdetr, ultralytics and class-maps. "
+            "Ratios are to the first."
         ),
-    ] = "transformers,dape",
-    tasks: Annotated[str, Option(help="Separated by commas.")] = "inference,training,attention",
+    ] = None,
+    tasks: Annotated[str | None, Option(help="Separated by commas. By default all.")] = None,
     repeats: Annotated[int, Option(min=1)] = 3,
     as_json: AsJson = False,
 ) -> None:
-    """Time the papers' models and transformers' Deformable DETR, on the GPU if there is one."""
-    height, width = parse_size(size)
-    with command():
-        from dape_d2.analysis.bench.measure import benchmark
+    """Time our models beside their peers, on the GPU if there is one."""
+    height, width = parse_size(size or "800x1333")
+    if data and size and (height != width or height % 32):
+        raise BadParameter("With --data, --size is a square whose side is a multiple of 32.")
+    with command(), ExitStack() as stack:
+        from dape_d2.analysis.bench import measure
         from dape_d2.analysis.bench.workload import Workload
         from dape_d2.config import dape_defaults
-        from fewshot.bench import ALL_SYSTEMS
+        from fewshot.bench import own_data, papers, peers
 
-        if unknown := [name for name in systems.split(",") if name not in ALL_SYSTEMS]:
-            raise BadParameter(f"No system {unknown[0]!r}; choose from {', '.join(ALL_SYSTEMS)}.")
-        chosen = {name: ALL_SYSTEMS[name] for name in systems.split(",")}
+        known: measure.Systems = peers.SYSTEMS if data else papers.ALL_SYSTEMS
+        names = (systems or ("rfdetr,class-maps" if data else "transformers,dape")).split(",")
+        if unknown := [name for name in names if name not in known]:
+            raise BadParameter(f"No system {unknown[0]!r}; choose from {', '.join(known)}.")
+        chosen, all_tasks = (
+            {name: known[name] for name in names},
+            (own_data if data else measure).TASKS,
+        )
+        wanted = tasks.split(",") if tasks else all_tasks
+        measure.check_choice(chosen, wanted, all_tasks)
         device = dape_defaults().MODEL.DEVICE
-        workload = Workload(height=height, width=width, batch=batch, objects=objects, device=device)
+        workload: measure.Setting = Workload(
+            height=height, width=width, batch=batch, objects=objects, device=device
+        )
+        if data:
+            side = height if size else None
+            own = own_data.OwnData(data=data, images=images, side=side, device=device)
+            workload = stack.enter_context(own.prepared())
         logger.info("Measuring %s", workload)
         rows = []
         try:
-            for row in benchmark(workload, chosen, tasks.split(","), repeats):
+            for row in measure.benchmark(workload, chosen, wanted, repeats):
                 rows.append(row)
         finally:  # a task that runs out of memory must not cost those before it
             if rows:

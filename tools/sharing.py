@@ -78,4 +78,5 @@ class Model(NamedTuple):
 
         predictor = load(self.folder, [*self.overrides, *more], self.method)
         predictor = predictor.only(self.classes) if self.classes else predictor
-        return predictor.with_masks(self.threshold) if self.masks else predictor
+        threshold = predictor.threshold(self.threshold)
+        return predictor.with_masks(threshold) if self.masks else predictor

@@ -142,7 +142,7 @@ class FrozenViT(Backbone):
         # Int8 magnifies rounding, and three channels take another kernel on a single thread.
         planes = images.flatten(0, 1)[:, None] if self.precision == "int8" else images
         images = F.interpolate(planes, size, mode="bilinear").reshape(-1, 3, *size)
-        grid = (side // patch for side in size)
+        grid = size[0] // patch, size[1] // patch
         windows = Windows(*grid, self.window, trunk.num_prefix_tokens) if self.window else None
         with autocast("fp32" if self.precision == "int8" else self.precision, images.device):
             maps = trunk.forward_intermediates(

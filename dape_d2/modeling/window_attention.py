@@ -37,15 +37,11 @@ class Windows(NamedTuple):
         parts = [self._plan(block, query.device)]
         if query.is_cpu and not is_exporting():
             parts = [*zip(*(x.split(WINDOWS_AT_ONCE) for x in parts[0]))]
-        windows = [
-            attention(
-                *map(_gathered, (query, key, value), (queries, keys, keys)),
-                bias.to(query)[:, None, None],
-            )
-            .transpose(1, 2)
-            .flatten(0, 1)
-            for queries, keys, bias in parts
-        ]
+        windows = []
+        for queries, keys, bias in parts:
+            own = _gathered(query, queries), _gathered(key, keys), _gathered(value, keys)
+            mixed = attention(*own, bias.to(query)[:, None, None])
+            windows.append(mixed.transpose(1, 2).flatten(0, 1))
         columns = (self.width + self.side - 1) // self.side
         y, x = (torch.arange(n, device=query.device) for n in (self.height, self.width))
         window = y[:, None] // self.side * columns + x // self.side

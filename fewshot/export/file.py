@@ -26,8 +26,8 @@ from .operators import ExportedInt8Linear
 OPSET = 18
 PLAIN = ("MODEL.DEVICE", "cpu", "MODEL.PRECISION", "fp32", "MODEL.TIMM.INT8", "False")
 # Each value's type and shape, for one image.
-INPUT = {"image": ("UINT8", ["height", "width", 3])}
-OUTPUTS = {
+INPUT: dict[str, tuple[str, list]] = {"image": ("UINT8", ["height", "width", 3])}
+OUTPUTS: dict[str, tuple[str, list]] = {
     "boxes": ("FLOAT", ["detections", 4]),
     "scores": ("FLOAT", ["detections"]),
     "classes": ("INT64", ["detections"]),

@@ -1,5 +1,7 @@
 """What an exported file computes for one image."""
 
+from typing import Any
+
 import torch
 from detectron2.config import CfgNode
 from torch import Tensor, nn
@@ -50,7 +52,8 @@ class Graph(nn.Module):
         return (resize(image.float(), size, 0) + 0.5).floor().permute(2, 0, 1)
 
     def _find(self, pixels: Tensor) -> Found:
-        model, test = self.model, self.cfg.TEST
+        model: Any = self.model
+        test = self.cfg.TEST
         if isinstance(model, ClassMaps):
             return model.find([model.backbone.extract(pixels)], pixels)
         last = model.predict([{"image": pixels}])

@@ -73,7 +73,7 @@ class ExportedInt8Linear(Int8Linear):
     """In signed bytes around zero, between QuantizeLinear and DequantizeLinear."""
 
     def pack(self, whole: Tensor) -> Any:
-        self.offset = (128 - self.zero) * whole.sum(1) * self.scales
+        self.offset = (self.zero - 128) * whole.sum(1) * self.scales
         return whole.T.contiguous()
 
     def product(self, rows: Tensor, factors: Tensor) -> Tensor:
@@ -81,4 +81,5 @@ class ExportedInt8Linear(Int8Linear):
         rows = rows * factors + shift if shift else rows * factors
         rows = torch.fake_quantize_per_tensor_affine(rows, 1.0, 0, -128, 127)
         y = rows @ _Dequantised.apply(self.packed, self.scales, self.zeros.char())
-        return y + self.offset if shift else y
+        # With an addition, ONNX Runtime would make it a Gemm, in floats.
+        return y - self.offset if shift else y

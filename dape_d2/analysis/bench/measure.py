@@ -12,19 +12,19 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from ...config import load_config
 from ...engine.launch import end_with_parent
 from ...utils.errors import DapeError
-from ...utils.precision import resolve_precision
 from ...utils.progress import track
 from .dape import Model
-from .workload import Job, Workload
+from .workload import Job
 
-PEER = "transformers"
+# These systems are named after their packages.
+PEERS = ("transformers", "rfdetr", "ultralytics")
 TASKS = ("inference", "training", "attention")
 # Each returns an object with a function for each task, from a workload and precision to a `Job`.
 Systems = Mapping[str, Callable[[], Any]]
@@ -35,10 +35,19 @@ def _model(config: str) -> Model:
 
 
 SYSTEMS: dict[str, Callable[[], Any]] = {
-    PEER: partial(importlib.import_module, f".{PEER}", __package__),
+    "transformers": partial(importlib.import_module, ".transformers", __package__),
     "dape": partial(_model, "coco/dape_r50_1x.yaml"),
     "mask-dape": partial(_model, "coco/mask_dape_r50_1x.yaml"),
 }
+
+
+class Setting(Protocol):
+    """What the systems are measured on."""
+
+    @property
+    def device(self) -> str: ...
+
+    def precisions(self, task: str) -> list[str]: ...
 
 
 class Subject(NamedTuple):
@@ -47,19 +56,22 @@ class Subject(NamedTuple):
     precision: str
 
 
+def check_choice(systems: Systems, tasks: Sequence[str], known_tasks: Sequence[str]) -> None:
+    if unknown := [task for task in tasks if task not in known_tasks]:
+        raise DapeError(f"There is no task {unknown[0]!r}; choose from {', '.join(known_tasks)}.")
+    for name in systems:
+        if name in PEERS and importlib.util.find_spec(name) is None:
+            raise DapeError(f"The peer is not installed. Run `pip install --upgrade {name}`.")
+
+
 def benchmark(
-    workload: Workload, systems: Systems, tasks: Sequence[str], repeats: int
+    workload: Setting, systems: Systems, tasks: Sequence[str], repeats: int
 ) -> Iterator[dict[str, Any]]:
-    """One row for each task, system and precision, with its ratios to the first system in fp32."""
-    if unknown := [task for task in tasks if task not in TASKS]:
-        raise DapeError(f"There is no task {unknown[0]!r}; choose from {', '.join(TASKS)}.")
-    if PEER in systems and importlib.util.find_spec(PEER) is None:
-        raise DapeError('The peer is not installed. Run `pip install "transformers>=5"`.')
-    precisions = list(dict.fromkeys(["fp32", resolve_precision("auto", workload.device)]))
+    """A row for each task, each system that has it, and each precision. Ratios are to the first."""
     for task in tasks:
-        chosen = ["fp32"] if task == "attention" else precisions
-        subjects = [Subject(task, system, p) for system in systems for p in chosen]
-        yield from summarise(_interleave(workload, systems, subjects, repeats))
+        able = [name for name, system in systems.items() if hasattr(system(), task)]
+        if subjects := [Subject(task, name, p) for name in able for p in workload.precisions(task)]:
+            yield from summarise(_interleave(workload, systems, subjects, repeats))
 
 
 def summarise(runs: dict[Subject, list[tuple[float, int]]]) -> list[dict[str, Any]]:
@@ -80,7 +92,7 @@ def summarise(runs: dict[Subject, list[tuple[float, int]]]) -> list[dict[str, An
 
 
 def _interleave(
-    workload: Workload, systems: Systems, subjects: Iterable[Subject], repeats: int
+    workload: Setting, systems: Systems, subjects: Iterable[Subject], repeats: int
 ) -> dict[Subject, list[tuple[float, int]]]:
     start = partial(ProcessPoolExecutor, 1, multiprocessing.get_context("spawn"), end_with_parent)
     with ExitStack() as stack:
@@ -102,7 +114,7 @@ def _interleave(
 _jobs: dict[Subject, Job] = {}
 
 
-def _run_once(workload: Workload, system: Callable[[], Any], subject: Subject) -> tuple[float, int]:
+def _run_once(workload: Setting, system: Callable[[], Any], subject: Subject) -> tuple[float, int]:
     """In the subject's process: seconds taken, and peak bytes so far (on a GPU, of its memory)."""
     if subject not in _jobs:
         torch.manual_seed(0)

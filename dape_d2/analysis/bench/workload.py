@@ -8,6 +8,7 @@ from detectron2.structures import BitMasks, Boxes, Instances
 
 from ...data.dataset import Record
 from ...modeling.pyramid import Pyramid
+from ...utils.precision import resolve_precision
 
 NUM_CLASSES = 80
 # One repetition of the thing measured.
@@ -21,6 +22,10 @@ class Workload:
     batch: int
     objects: int
     device: str
+
+    def precisions(self, task: str) -> list[str]:
+        faster = [] if task == "attention" else [resolve_precision("auto", self.device)]
+        return [*dict.fromkeys(["fp32", *faster])]
 
     def inputs(self, masks: bool = False) -> list[Record]:
         """A batch of random images and boxes in Detectron2's format, the same on every call."""

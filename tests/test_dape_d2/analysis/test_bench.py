@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 from dape_d2.analysis.bench.measure import SYSTEMS, Subject, summarise
 from dape_d2.analysis.bench.workload import Workload
 from dape_d2.analysis.stored_memory import plot_stored_memory
+from dape_d2.data.formats.coco import to_coco
 from dape_tools.cli import app
 
 peer = pytest.importorskip("dape_d2.analysis.bench.transformers")
@@ -70,3 +71,14 @@ def test_a_task_that_dies_does_not_cost_the_rows_before_it(monkeypatch):
     result = CliRunner().invoke(app, ["bench", "--json"], catch_exceptions=False)
     assert result.exit_code == 1
     assert {row["task"] for row in json.loads(result.stdout.partition("Error")[0])} == {"inference"}
+
+
+@pytest.mark.slow
+def test_command_times_what_users_do_with_their_data(shapes, tmp_path):
+    (file := tmp_path / "data.json").write_text(
+        json.dumps(to_coco(shapes.select(shapes.classes[:1]), tmp_path))
+    )
+    words = ["--systems", "class-maps", "--size", "128x128", "--repeats", "1", "--json"]
+    result = CliRunner().invoke(app, ["bench", "--data", str(file), *words], catch_exceptions=False)
+    tasks = [row["task"] for row in json.loads(result.stdout) if row["seconds"] > 0]
+    assert tasks == ["adapt", "predict", "video", "exported"]

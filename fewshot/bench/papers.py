@@ -5,10 +5,10 @@ from functools import partial
 from dape_d2.analysis.bench.dape import Model
 from dape_d2.analysis.bench.measure import SYSTEMS
 
-from .config import method_config
-from .methods import load_method
-from .methods.loading import method_files
-from .methods.method import adapted_architecture
+from ..config import method_config
+from ..methods import load_method
+from ..methods.loading import method_files
+from ..methods.method import adapted_architecture
 
 
 def _model(method: str) -> Model:

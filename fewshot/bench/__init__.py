@@ -1,0 +1,1 @@
+"""The systems and tasks that `dape bench` gets from this package."""
