@@ -8,7 +8,7 @@ ROOT = Path(__file__).parents[1]
 # Each part may import itself and those before it.
 ORDER = {
     "dape_d2": "utils config weights ops losses modeling data evaluation engine predict analysis",
-    "fewshot": "heads protocol methods config report pipeline own_data general bench",
+    "fewshot": "heads protocol methods config report pipeline export own_data general bench",
 }
 PARTS = [f"{package}.{part}" for package, parts in ORDER.items() for part in parts.split()]
 

@@ -1,10 +1,6 @@
 # `dape adapt` on a few boxes of things that the base model's images show: only filters are trained.
 # fewshot/own_data/settings.py adds the images' size, and the numbers of queries and detections.
 _BASE_: general.yaml
-MODEL:
-  TIMM:
-    WINDOW: 8
-    INT8: true
 META:
   TEST_WAYS: 10
 TEST:

@@ -31,10 +31,10 @@ from ..methods.class_maps.bank import EMPTY
 from ..pipeline.keys import backbone_hash
 from ..pipeline.stage import Stage
 from ..pipeline.steps import MODEL_FILE
-from .efforts import EFFORTS
+from .efforts import EFFORTS, SHORT_SCHEDULE
 from .examples import choose_examples
 from .model import Model, load
-from .settings import IN_DOMAIN, has_tiles, parts_of, recipe_for, settings_for
+from .settings import CROSS_DOMAIN, IN_DOMAIN, has_tiles, parts_of, recipe_for, settings_for
 from .validation import given_validation, left_over, own_validation, publish, rehearse, validate
 
 LIMITS = ("MODEL.DAPE.NUM_QUERIES", "META.TEST_WAYS", "TEST.DETECTIONS_PER_IMAGE")
@@ -195,7 +195,8 @@ def _plan(
         _make_room(known, in_domain, overrides[::2])
     recipe = recipe_for(known or in_domain, start, dataset)
     logger.info("Training by %s", recipe)
-    cfg = load_config(recipe, settings)
+    schedule = SHORT_SCHEDULE if effort.shortcuts and recipe == CROSS_DOMAIN else ()
+    cfg = load_config(recipe, [*schedule, *settings])
     if not cfg.CLASS_MAPS.REFINER:
         cfg.ADAPT.LR_FACTORS = [pair for pair in cfg.ADAPT.LR_FACTORS if "refiner" not in pair[0]]
     effort.scale_work(cfg, overrides[::2], has_tiles(known or cfg, dataset))
@@ -226,6 +227,7 @@ def _make_room(known: CfgNode, wanted: CfgNode, overridden: Sequence[str]) -> No
     pairs = [*known.TEST.COINCIDING_CLASSES, *wanted.TEST.COINCIDING_CLASSES]
     known.TEST.COINCIDING_CLASSES = sorted(map(list, {*map(tuple, pairs)}))
     known.CLASS_MAPS.FIXED_LIMITS = wanted.CLASS_MAPS.FIXED_LIMITS
+    known.CLASS_MAPS.TRAINING_QUERIES = wanted.CLASS_MAPS.TRAINING_QUERIES
     known.SOLVER.CHECKPOINT_PERIOD = wanted.SOLVER.CHECKPOINT_PERIOD
 
 

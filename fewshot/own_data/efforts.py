@@ -6,6 +6,16 @@ from typing import NamedTuple
 from detectron2.config import CfgNode
 
 STEPS = ("EPOCHS", "ITER_PER_BOX", "MIN_ITER", "MAX_ITER")
+SHORTCUTS = {"MODEL.TIMM.INT8": True}
+# For the recipe that trains the whole head.
+SHORT_SCHEDULE = (
+    "ADAPT.MOSAIC_MEGAPIXELS",
+    "6.0",
+    "ADAPT.MIN_ITER",
+    "150",
+    "ADAPT.BASE_LR",
+    "0.0008",
+)
 
 
 class Effort(NamedTuple):
@@ -15,11 +25,13 @@ class Effort(NamedTuple):
         max_side: ... but with no longer a side. Time grows with its square, and more.
         mosaics: a factor on the recipe's. With none, no step is taken either. More steps on the
             same images would only learn them by heart.
+        shortcuts: whether to halve the time, for about a point of AP.
     """
 
     object_tokens: float
     max_side: int
     mosaics: int
+    shortcuts: bool
 
     def scale_work(self, cfg: CfgNode, overridden: Sequence[str], tiled: bool) -> None:
         work: dict[str, float] = {} if self.mosaics else dict.fromkeys(STEPS, 0)
@@ -28,4 +40,8 @@ class Effort(NamedTuple):
         cfg.ADAPT.update({k: value for k, value in work.items() if f"ADAPT.{k}" not in overridden})
 
 
-EFFORTS = {"none": Effort(2.5, 672, 0), "normal": Effort(2.5, 672, 1), "high": Effort(4, 896, 4)}
+EFFORTS = {
+    "none": Effort(2.5, 672, 0, shortcuts=True),
+    "normal": Effort(2.5, 672, 1, shortcuts=True),
+    "high": Effort(4, 896, 4, shortcuts=False),
+}

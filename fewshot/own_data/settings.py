@@ -20,13 +20,16 @@ from dape_d2.weights import load_weights, read_weights
 
 from ..methods.class_maps.bank import EMPTY
 from ..methods.class_maps.mosaics import is_tiled
-from .efforts import EFFORTS, Effort
+from .efforts import EFFORTS, SHORTCUTS, Effort
 
 IN_DOMAIN, CROSS_DOMAIN = "adapt/in-domain.yaml", "adapt/cross-domain.yaml"
 PATCH = 14
 MIN_SIDE = 448
+# Of attention, in tokens. Only for small objects: a large one needs to see all of itself.
+WINDOW = 8
 # Queries for each class: at least this many, and this many for each object of a crowded image.
 MIN_QUERIES, QUERIES_PER_OBJECT = 48, 2
+TRAINING_QUERIES = (20, 300)
 MIN_DETECTIONS = 300
 # Two classes coincide if labelled boxes of them overlap this much.
 COINCIDING_IOU = 0.6
@@ -91,6 +94,11 @@ def settings_for(dataset: Dataset, effort: Effort = EFFORTS["normal"]) -> list[s
         "TEST.TILES.ALWAYS": tiles_across > 1,
         "TEST.COINCIDING_CLASSES": _coinciding(dataset),
     }
+    if effort.shortcuts:
+        settings |= SHORTCUTS | {
+            "MODEL.TIMM.WINDOW": WINDOW if side > MIN_SIDE else 0,
+            "CLASS_MAPS.TRAINING_QUERIES": np.clip(QUERIES_PER_OBJECT * crowd, *TRAINING_QUERIES),
+        }
     return [str(part) for item in settings.items() for part in item]
 
 

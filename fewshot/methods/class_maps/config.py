@@ -11,7 +11,7 @@ SECTIONS = ("CLASS_MAPS", *EPISODE_KEYS, "META.TEST_WAYS", "META.BLIND_SHARE")
 TEST_KEYS = (
     "META.TEST_WAYS",
     *(f"CLASS_MAPS.{key}" for key in ("FIXED_LIMITS", "VOTING_IOU", "PRESENCE_LEVEL")),
-    *(f"CLASS_MAPS.{key}" for key in ("CROWDED_SHARE", "CROWDED_SCORE")),
+    *(f"CLASS_MAPS.{key}" for key in ("CROWDED_SHARE", "CROWDED_SCORE", "REFINED_SCORE")),
     *(
         f"CLASS_MAPS.{key}"
         for key in ("REFINED_BOXES", "REFINER_PASSES", "REFINER_SHARE", "DECODER_ERROR")
@@ -86,6 +86,8 @@ def add_class_maps_config(cfg: CfgNode) -> None:
     # It looks at an image's best boxes, at least this many, and at each this often (up to 4).
     maps.REFINED_BOXES = 50
     maps.REFINER_PASSES = 4
+    # It leaves alone those that score no more than this.
+    maps.REFINED_SCORE = 0.0
     # Its weight in the geometric mean of the two stages' scores.
     maps.REFINER_SHARE = 0.6
     # In tokens. Where it doubts an edge this much, it counts as much as the decoder.

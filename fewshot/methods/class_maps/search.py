@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dape_d2.losses.overlap import iou_and_giou
 from dape_d2.utils.structures import Predictions, cxcywh_to_xyxy, xyxy_to_cxcywh
-from dape_d2.utils.tracing import smaller
+from dape_d2.utils.tracing import is_exporting, smaller
 
 from .encoder import clip_boxes, survivors
 from .evidence import Evidence
@@ -82,8 +82,11 @@ def confident(found: Found, options: CfgNode) -> int:
 def refine(
     refiner: Refiner, evidence: Evidence, image: Tensor, found: Found, count: int, nms_thresh: float
 ) -> Found:
-    """One (3, H, W) image's sorted detections, with the first `count` of them refined."""
+    """One (3, H, W) image's sorted detections, with at most `count` of them refined."""
     options, (corners, scores, classes) = evidence.options, (part[0] for part in found)
+    worthy = scores[:count, None] > options.REFINED_SCORE
+    if not is_exporting():
+        worthy = worthy[: (count := max(1, int(worthy.sum())))]
     boxes, labels = clip_boxes(xyxy_to_cxcywh(corners[:count])), classes[:count]
     passes = []
     for turns in VIEWS[: options.REFINER_PASSES]:
@@ -94,7 +97,7 @@ def refine(
         passes.append((cxcywh_to_xyxy(boxes), refined.logits.sigmoid(), doubts))
     moved, verdicts, doubts = (torch.stack(part).mean(0) for part in zip(*passes))
     # Each stage counts by its precision. On a large object, a crop is coarser than the tokens.
-    trust = 1 / (1 + doubts**4)
+    trust = worthy / (1 + doubts**4)
     share = options.REFINER_SHARE * trust.mean(1)
     corners = torch.cat(
         [(corners[:count] + trust * (moved - corners[:count])).clamp(0, 1), corners[count:]]
