@@ -6,7 +6,12 @@ from typing import NamedTuple
 from detectron2.config import CfgNode
 
 STEPS = ("EPOCHS", "ITER_PER_BOX", "MIN_ITER", "MAX_ITER")
-SHORTCUTS = {"MODEL.TIMM.INT8": True}
+SHORTCUTS = {
+    "MODEL.TIMM.INT8": True,
+    "META.TEST_WAYS": 3,
+    "CLASS_MAPS.REFINER_PASSES": 3,
+    "CLASS_MAPS.REFINED_SCORE": 0.03,
+}
 # For the recipe that trains the whole head.
 SHORT_SCHEDULE = (
     "ADAPT.MOSAIC_MEGAPIXELS",
