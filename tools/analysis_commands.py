@@ -42,6 +42,8 @@ def bench(
 ) -> None:
     """Time our models beside their peers, on the GPU if there is one."""
     height, width = parse_size(size or "800x1333")
+    if (data and (batch, objects) != (1, 7)) or (images and not data):
+        raise BadParameter("--images goes with --data, and --batch and --objects without it.")
     if data and size and (height != width or height % 32):
         raise BadParameter("With --data, --size is a square whose side is a multiple of 32.")
     with command(), ExitStack() as stack:

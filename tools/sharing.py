@@ -1,11 +1,12 @@
 """--num-gpus, --slurm and --sbatch: where a command's jobs run."""
 
+from itertools import batched
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 from typer import BadParameter, Option
 
-from .arguments import parse_options
+from .arguments import on_device, parse_options
 from .console import log_to_stderr
 
 if TYPE_CHECKING:
@@ -57,7 +58,8 @@ class Jobs(NamedTuple):
         if not self.elsewhere:
             return model.load(), None
         executor = self.executor(cache_root() / "slurm")
-        model = model._replace(overrides=[*executor.hardware(model.overrides), *model.overrides])
+        nodes = dict(batched(executor.hardware(model.overrides), 2))
+        model = model._replace(overrides=[*on_device(nodes.get("MODEL.DEVICE")), *model.overrides])
         device = load_model_config(model.folder, model.overrides, model.method).MODEL.DEVICE
         here = model.load("MODEL.DEVICE", "cpu")
         return here, Shares(executor, self.number, model.load, device)

@@ -23,6 +23,7 @@ from .layers import attention
 from .window_attention import Windows
 
 QUERIES_PER_BLOCK = 1024
+MAX_WINDOW = 32
 
 
 def _blockwise_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -103,6 +104,8 @@ class FrozenViT(Backbone):
         if options.INT8 and has_int8(device):
             self.precision = "int8"
         self.blocks, self.window = list(options.OUT_INDICES), options.WINDOW
+        if not 0 <= self.window <= MAX_WINDOW:
+            raise DapeError(f"MODEL.TIMM.WINDOW counts tokens, from 0 to {MAX_WINDOW}.")
         kwargs = json.dumps(options.KWARGS, sort_keys=True)
         trunk, self.weights_hash = _load_trunk(
             options.NAME, options.PRETRAINED, options.FILE, kwargs, self.precision, device

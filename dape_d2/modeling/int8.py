@@ -29,8 +29,16 @@ class Int8Linear(nn.Module):
         self.scales = weight.abs().amax(1).clamp(min=1e-20) / MAX_WEIGHT
         self.zeros = torch.zeros(len(weight), dtype=torch.int64)
         self.bias = torch.zeros(len(weight)) if source.bias is None else source.bias.detach()
-        whole = (weight / self.scales[:, None]).round().to(torch.int8)
-        self.packed = self.pack(whole)
+        self.whole = (weight / self.scales[:, None]).round().to(torch.int8)
+        self.packed = self.pack(self.whole)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """oneDNN's packed weights cannot be pickled."""
+        return super().__getstate__() | {"packed": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.packed = self.pack(self.whole)
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.flatten(0, -2).float()

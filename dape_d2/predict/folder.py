@@ -2,9 +2,9 @@
 
 import logging
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -14,10 +14,10 @@ from ..evaluation.predictions import PREDICTIONS_FILE, read_records, to_line
 from ..utils.errors import DapeError
 from ..utils.files import atomic_path, hash_file
 from .journal import JOURNAL_FILE, Journal, read_journal
-from .outputs import Plan
+from .outputs import SHARES_FOLDER, Plan
 from .saving.updates import check_replaceable
 
-LOCK_FILE, SHARES_FOLDER = ".predict.lock", ".shares"
+LOCK_FILE = ".predict.lock"
 # What `atomic_path` leaves when its process is killed.
 TEMPORARY = ".[0-9a-f]*.[0-9]*.tmp"
 CHOICE = "Choose another --out, or pass --overwrite."
@@ -48,22 +48,22 @@ def open_folder(
             if journal.images:
                 logger.info("Going on from the %d images that are saved.", journal.images)
             yield journal, done
+        shutil.rmtree(plan.out / SHARES_FOLDER, ignore_errors=True)
 
 
-def gather(plan: Plan, journal: Journal, share: Callable[[Plan], list[Plan]]) -> set[str]:
-    """Have the inputs without entries shared out, take in the results, and return those done."""
-    fresh = {file: name for file, name in plan.pictures.items() if file not in journal}
-    done = set(fresh)
-    for own in share(Plan(plan.out / SHARES_FOLDER, fresh, {}, draws=plan.draws)):
-        for record in islice(read_records(own.out / PREDICTIONS_FILE), 1, None):
-            journal.add(record)
-            if "error" in record:
-                done.discard(record["file"])
-        for path in (path for file in own.pictures for path in own.existing(file)):
-            (target := plan.out / path.relative_to(own.out)).parent.mkdir(exist_ok=True)
+def gather(shares: Iterable[Plan], journal: Journal, out: Path) -> set[str]:
+    """Take in the results of finished runs, and return the inputs that they did whole."""
+    done, failed = set(), set()
+    for share in shares:
+        records = islice(read_records(share.out / PREDICTIONS_FILE), 1, None)
+        for (file, is_error), own in groupby(records, lambda r: (r["file"], "error" in r)):
+            (failed if is_error else done).add(file)
+            for record in islice(own, 0 if is_error else sum(1 for _ in journal.lines(file)), None):
+                journal.add(record)
+        for path in (path for file in share.pictures for path in share.existing(file)):
+            (target := out / path.relative_to(share.out)).parent.mkdir(exist_ok=True)
             path.replace(target)
-    shutil.rmtree(plan.out / SHARES_FOLDER, ignore_errors=True)
-    return done
+    return done - failed
 
 
 @contextmanager

@@ -39,7 +39,7 @@ from .saving.samples import MAX_JPEG_SIDE
 from .saving.updates import update_formats
 
 GO_ON = "What is done is saved; run the same command to go on."
-type Share = Callable[["Annotator", Plan], list[Plan]]
+type Share = Callable[["Annotator", Plan, set[str]], list[Plan]]
 
 logger = logging.getLogger(__name__)
 
@@ -74,14 +74,15 @@ class Annotator:
         """Write the plan's pictures, predictions and formats, going on from an earlier run's.
 
         Args:
-            share: has other processes carry out a plan as several, and returns those.
+            share: has other processes carry out the plan, but for the inputs that are done, and
+                returns their plans.
         """
         settings = self.settings(plan)
         with open_folder(plan, settings, overwrite) as (journal, done):
             log_skipped(plan)
             try:
                 if share:
-                    done |= gather(plan, journal, partial(share, self))
+                    done |= gather(share(self, plan, done), journal, plan.out)
                 todo = [file for file in plan.pictures if file not in done]
                 failed = []
                 for file, error in self._annotate_all(todo, plan, journal):

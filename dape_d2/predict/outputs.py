@@ -17,6 +17,8 @@ from .saving.updates import protect_inputs, saved_paths
 # Leaves room for a number and a suffix in the 255 bytes of a name.
 MAX_STEM_BYTES = 240
 MAX_SKIPPED_LINES = 10
+# In `out`, where jobs that share a run work.
+SHARES_FOLDER = ".shares"
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +66,7 @@ def plan_outputs(
         raise DapeError(f"{out} is a file, not a folder.")
     files: dict[str, str] = {}  # by their real paths
     skipped: dict[str, str] = {}
-    saved = saved_paths(out)
+    saved = [*saved_paths(out), os.path.realpath(out / SHARES_FOLDER)]
     for path in inputs:
         readable, example = False, ""
         for file, reason in find_media(path, out):

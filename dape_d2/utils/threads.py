@@ -21,9 +21,11 @@ def side_by_side[T, R](
         alone: whether an item is to run on this thread, with all cores.
     """
     threads = torch.get_num_threads()
-    if (workers := min(threads, MAX_WORKERS)) == 1:
+    if threads == 1:
         yield from map(function, items)
         return
+    # As many as leave the fewest cores idle.
+    workers = min(range(MAX_WORKERS, 1, -1), key=lambda count: threads % count)
     pending: deque[Future[R]] = deque()
     pool = ThreadPoolExecutor(
         workers, initializer=torch.set_num_threads, initargs=(threads // workers,)

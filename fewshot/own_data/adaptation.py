@@ -37,7 +37,10 @@ from .model import Model, load
 from .settings import CROSS_DOMAIN, IN_DOMAIN, has_tiles, parts_of, recipe_for, settings_for
 from .validation import given_validation, left_over, own_validation, publish, rehearse, validate
 
-LIMITS = ("MODEL.DAPE.NUM_QUERIES", "META.TEST_WAYS", "TEST.DETECTIONS_PER_IMAGE")
+LIMITS = (
+    *("MODEL.DAPE.NUM_QUERIES", "META.TEST_WAYS", "TEST.DETECTIONS_PER_IMAGE"),
+    "CLASS_MAPS.REFINER_PASSES",
+)
 # Keys that would have no effect, and what to use in their place.
 SUPERSEDED = {"SEED": "--seed", "SOLVER.MAX_ITER": "ADAPT.MIN_ITER and ADAPT.MAX_ITER"} | {
     f"SOLVER.{key}": f"ADAPT.{key}" for key in ("BASE_LR", "IMS_PER_BATCH", "LR_FACTORS")
@@ -228,6 +231,9 @@ def _make_room(known: CfgNode, wanted: CfgNode, overridden: Sequence[str]) -> No
     known.TEST.COINCIDING_CLASSES = sorted(map(list, {*map(tuple, pairs)}))
     known.CLASS_MAPS.FIXED_LIMITS = wanted.CLASS_MAPS.FIXED_LIMITS
     known.CLASS_MAPS.TRAINING_QUERIES = wanted.CLASS_MAPS.TRAINING_QUERIES
+    if "CLASS_MAPS.REFINED_SCORE" not in overridden:
+        scores = (cfg.CLASS_MAPS.REFINED_SCORE for cfg in (known, wanted))
+        known.CLASS_MAPS.REFINED_SCORE = min(scores)
     known.SOLVER.CHECKPOINT_PERIOD = wanted.SOLVER.CHECKPOINT_PERIOD
 
 

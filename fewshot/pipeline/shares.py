@@ -12,7 +12,7 @@ from dape_d2.data.dataset import Dataset
 from dape_d2.evaluation.predictions import PREDICTIONS_FILE
 from dape_d2.predict.assessment import Finding, find_all
 from dape_d2.predict.media import Annotator, hash_model
-from dape_d2.predict.outputs import Plan
+from dape_d2.predict.outputs import SHARES_FOLDER, Plan
 from dape_d2.predict.predictor import Predictor
 from dape_d2.utils.errors import DapeError
 from dape_d2.utils.files import cache_root, hash_values, write_json
@@ -37,14 +37,17 @@ class Shares:
     load: Callable[[], Predictor]
     device: str
 
-    def annotate(self, annotator: Annotator, plan: Plan) -> list[Plan]:
-        """For `Annotator.run`: carry out the plan as several, in folders below its `out`."""
-        stages, plans = [], []
+    def annotate(self, annotator: Annotator, plan: Plan, done: set[str]) -> list[Plan]:
+        """For `Annotator.run`."""
+        stages, plans, settings = [], [], annotator.settings(plan)
         for files in self._split([*plan.pictures]):
-            own = replace(plan, pictures={file: plan.pictures[file] for file in files})
-            key = hash_values(annotator.settings(plan), own.pictures, [*map(_stamp, files)])
+            # Not by what is done, which changes as the jobs' results are taken in.
+            key = hash_values(settings, [(x, plan.pictures[x], _stamp(x)) for x in files])
+            if not (todo := {file: plan.pictures[file] for file in files if file not in done}):
+                continue
+            own = Plan(plan.out.absolute() / SHARES_FOLDER, todo, {}, draws=plan.draws)
             work = partial(_annotate, self.load, annotator.threshold, annotator.tiles, own)
-            stages.append(_stage(plan.out.absolute(), key, work, PREDICTIONS_FILE))
+            stages.append(_stage(own.out, key, work, PREDICTIONS_FILE))
             plans.append(replace(own, out=stages[-1].folder))
         self._run(stages)
         return plans

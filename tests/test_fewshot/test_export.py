@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from builders import SMALL_VIT, config, random_model
+from builders import SMALL_MAPS, SMALL_VIT, config, random_model
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -85,6 +85,15 @@ def test_an_adapted_model_detects_the_same_at_any_size(adapted, shapes, tmp_path
     assert tuple(metadata["classes"]) == adapted.classes
     assert metadata["tiles"]["size"] == adapted.cfg.TEST.TILE_SIZE
     check_same(adapted, session, shapes)
+
+
+def test_no_count_comes_from_the_example_that_is_traced(shapes, tmp_path):
+    parts = ["CLASS_MAPS.REFINER", True, "CLASS_MAPS.REFINED_BOXES", 8, "TEST.NMS_THRESH", 1.0]
+    many = ["MODEL.DAPE.NUM_QUERIES", 90, "INPUT.MIN_SIZE_TEST", 160, "INPUT.MAX_SIZE_TEST", 160]
+    model = random(*SMALL_MAPS, *parts, *many, name="adapt/general.yaml", classes=["a"])
+    model.model.bank.add(torch.randn(1, 64), torch.zeros(1, 2), torch.tensor([0]), 0)
+    session = exported(model, tmp_path / "model.onnx")
+    assert len(session.run(None, {"image": photo(shapes, (160, 160))})[1]) == 90
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 from dape_d2 import DapeError
 from dape_d2.data.formats.coco import to_coco
 from dape_d2.predict import assessment, predictor
+from dape_d2.predict.journal import Journal
 from dape_d2.predict.media import Annotator
 from dape_d2.predict.outputs import plan_outputs
 from dape_d2.weights import save_model
@@ -78,6 +79,22 @@ def test_after_a_failed_job_only_that_one_runs_again():
         run("many", shares := Shares(Local(), 3, load, "cpu"))
     assert run("many", shares) == run("one")
     assert len(loads) == 4
+
+
+@pytest.mark.parametrize("entries", [1, 4, 7])
+def test_a_break_while_results_are_taken_in_costs_no_work(entries, monkeypatch):
+    def add(journal, record):
+        if journal.path.parent.name == "many" and journal.images == entries:
+            raise KeyboardInterrupt
+        real(journal, record)
+
+    real = Journal.add
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Journal, "add", add)
+        run("in/many", Shares(Local(), 3, LOAD, "cpu"))
+    found = run("in/many", Shares(Local(), 3, pytest.fail, "cpu"))
+    shutil.rmtree("in/many")
+    assert found == run("one")
 
 
 def test_jobs_find_what_one_process_does(shapes):

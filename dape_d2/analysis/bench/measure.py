@@ -59,9 +59,11 @@ class Subject(NamedTuple):
 def check_choice(systems: Systems, tasks: Sequence[str], known_tasks: Sequence[str]) -> None:
     if unknown := [task for task in tasks if task not in known_tasks]:
         raise DapeError(f"There is no task {unknown[0]!r}; choose from {', '.join(known_tasks)}.")
-    for name in systems:
-        if name in PEERS and importlib.util.find_spec(name) is None:
-            raise DapeError(f"The peer is not installed. Run `pip install --upgrade {name}`.")
+    needed = [name for name in systems if name in PEERS] + ["onnxruntime"] * ("exported" in tasks)
+    if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
+        raise DapeError(f"{missing[0]} is not installed. Run `pip install --upgrade {missing[0]}`.")
+    if not any(hasattr(system(), task) for system in systems.values() for task in tasks):
+        raise DapeError(f"None of these systems has the task {tasks[0]}.")
 
 
 def benchmark(

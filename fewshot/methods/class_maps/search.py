@@ -103,10 +103,10 @@ def refine(
         [(corners[:count] + trust * (moved - corners[:count])).clamp(0, 1), corners[count:]]
     )
     scores = torch.cat([scores[:count] ** (1 - share) * verdicts**share, scores[count:]])
-    found = Found(corners[None], scores[None], classes[None]).best(len(scores))
+    found = Found(corners[None], scores[None], classes[None]).best(scores.shape[0])
     # Boxes that began apart may have found the same object.
     boxes = xyxy_to_cxcywh(found.boxes)
     overlaps = iou_and_giou(boxes[:, :, None], boxes[:, None])[0]
     overlaps = overlaps * (found.classes[:, :, None] == found.classes[:, None])
     kept = survivors(overlaps, nms_thresh, options.NMS_ROUNDS)
-    return found._replace(scores=found.scores * kept).best(len(scores))
+    return found._replace(scores=found.scores * kept).best(scores.shape[0])

@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 import torch
 from builders import SMALL_VIT, config
@@ -5,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
+from dape_d2 import DapeError
 from dape_d2.modeling import FrozenViT
 from dape_d2.modeling.int8 import AFTER_GELU, SIGNED, Int8Linear, has_int8
 from dape_d2.modeling.window_attention import Windows
@@ -68,6 +71,18 @@ def test_int8_features_are_the_same_on_any_number_of_threads():
     finally:
         torch.set_num_threads(before)
     assert torch.equal(*found)
+
+
+@on_x86
+def test_an_int8_backbone_can_be_pickled():
+    fast, image = backbone("MODEL.TIMM.INT8", True), torch.rand(3, 50, 60) * 255
+    assert torch.equal(pickle.loads(pickle.dumps(fast)).extract(image), fast.extract(image))
+
+
+@pytest.mark.parametrize("side", [-1, 448])
+def test_an_impossible_window_is_refused(side):
+    with pytest.raises(DapeError, match="WINDOW"):
+        backbone("MODEL.TIMM.WINDOW", side)
 
 
 @on_x86
