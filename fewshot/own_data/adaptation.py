@@ -31,10 +31,10 @@ from ..methods.class_maps.bank import EMPTY
 from ..pipeline.keys import backbone_hash
 from ..pipeline.stage import Stage
 from ..pipeline.steps import MODEL_FILE
-from .efforts import EFFORTS, SHORT_SCHEDULE
+from .efforts import EFFORTS
 from .examples import choose_examples
 from .model import Model, load
-from .settings import CROSS_DOMAIN, IN_DOMAIN, has_tiles, parts_of, recipe_for, settings_for
+from .settings import IN_DOMAIN, has_tiles, parts_of, recipe_for, schedule_for, settings_for
 from .validation import given_validation, left_over, own_validation, publish, rehearse, validate
 
 LIMITS = (
@@ -198,8 +198,7 @@ def _plan(
         _make_room(known, in_domain, overrides[::2])
     recipe = recipe_for(known or in_domain, start, dataset)
     logger.info("Training by %s", recipe)
-    schedule = SHORT_SCHEDULE if effort.shortcuts and recipe == CROSS_DOMAIN else ()
-    cfg = load_config(recipe, [*schedule, *settings])
+    cfg = load_config(recipe, [*schedule_for(recipe, dataset, effort), *settings])
     if not cfg.CLASS_MAPS.REFINER:
         cfg.ADAPT.LR_FACTORS = [pair for pair in cfg.ADAPT.LR_FACTORS if "refiner" not in pair[0]]
     effort.scale_work(cfg, overrides[::2], has_tiles(known or cfg, dataset))

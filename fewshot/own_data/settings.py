@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,14 +14,15 @@ from torchvision.ops import box_iou
 
 from dape_d2.config import dape_defaults, with_classes
 from dape_d2.data.dataset import Dataset, xyxy
-from dape_d2.data.loader import annotated
+from dape_d2.data.loader import NEGATIVE, annotated
 from dape_d2.data.mapper import ground_truth
 from dape_d2.predict.tiling import Tiling
 from dape_d2.weights import load_weights, read_weights
 
+from ..config import load_config
 from ..methods.class_maps.bank import EMPTY
 from ..methods.class_maps.mosaics import is_tiled
-from .efforts import EFFORTS, SHORTCUTS, Effort
+from .efforts import EFFORTS, SHORT_SCHEDULE, SHORTCUTS, Effort
 
 IN_DOMAIN, CROSS_DOMAIN = "adapt/in-domain.yaml", "adapt/cross-domain.yaml"
 PATCH = 14
@@ -37,6 +39,7 @@ COINCIDING_IOU = 0.6
 MIN_DOMAIN_SIMILARITY = 0.55
 # More boxes a class than this are enough to train the whole head.
 FEW_BOXES = 30
+ENOUGH_NEGATIVES, RATE_WITH_NEGATIVES = 10, 0.025
 
 
 def recipe_for(cfg: CfgNode, start: Path, dataset: Dataset) -> str:
@@ -51,6 +54,16 @@ def recipe_for(cfg: CfgNode, start: Path, dataset: Dataset) -> str:
         model.before_training(cfg, dataset)
     similarity = model.space.domain_similarity(model.bank.supports[model.bank.sources != EMPTY])
     return IN_DOMAIN if similarity >= MIN_DOMAIN_SIMILARITY else CROSS_DOMAIN
+
+
+def schedule_for(recipe: str, dataset: Dataset, effort: Effort) -> Sequence[str]:
+    """Overrides of the recipe's training."""
+    if recipe == CROSS_DOMAIN:
+        return SHORT_SCHEDULE if effort.shortcuts else ()
+    # Filters learn what is not the class only from negatives. Without any, this rate overfits.
+    share = min(1, sum(bool(record.get(NEGATIVE)) for record in dataset.records) / ENOUGH_NEGATIVES)
+    low = load_config(recipe).ADAPT.BASE_LR
+    return "ADAPT.BASE_LR", str(low + share * (RATE_WITH_NEGATIVES - low))
 
 
 def has_tiles(cfg: CfgNode, dataset: Dataset) -> bool:

@@ -14,6 +14,7 @@ from dape_d2 import DapeError
 from dape_d2.data.dataset import Dataset, make_annotation
 from dape_d2.data.formats.coco import to_coco
 from dape_d2.data.images import IMAGE_SUFFIXES
+from dape_d2.data.loader import NEGATIVE
 from dape_d2.engine.trainer import Trainer
 from dape_d2.predict.pictures import JPEG_QUALITY
 from dape_d2.utils.files import cache_root, hash_file, image_marks
@@ -24,7 +25,13 @@ from fewshot.methods.class_maps.space import unit
 from fewshot.own_data import adaptation
 from fewshot.own_data.efforts import EFFORTS
 from fewshot.own_data.examples import choose_examples
-from fewshot.own_data.settings import CROSS_DOMAIN, IN_DOMAIN, recipe_for, settings_for
+from fewshot.own_data.settings import (
+    CROSS_DOMAIN,
+    IN_DOMAIN,
+    recipe_for,
+    schedule_for,
+    settings_for,
+)
 from fewshot.protocol import demo
 
 
@@ -237,6 +244,22 @@ def test_small_objects_get_larger_inputs_and_then_tiles(side, size, shown, tile)
     settings = dict(zip(words[::2], words[1::2]))
     assert (settings["INPUT.MAX_SIZE_TEST"], settings["TEST.TILE_SIZE"]) == (str(shown), str(tile))
     assert settings["TEST.TILES.ALWAYS"] == str(tile < side)
+
+
+@pytest.mark.parametrize(("empty", "rate"), [(0, 0.0025), (2, 0.007), (10, 0.025), (50, 0.025)])
+def test_filters_learn_faster_the_more_empty_images_there_are(empty, rate):
+    dataset = Dataset(("a",), [{}, *[{NEGATIVE: True}] * empty])
+    cfg = load_config(IN_DOMAIN, schedule_for(IN_DOMAIN, dataset, EFFORTS["normal"]))
+    assert rate == pytest.approx(cfg.ADAPT.BASE_LR)
+
+
+def test_only_high_effort_takes_no_shortcut():
+    for name, effort in EFFORTS.items():
+        words = settings_for(small := scene(1000, [0, 0, 30, 30]), effort)
+        cfg = load_config(CROSS_DOMAIN, [*schedule_for(CROSS_DOMAIN, small, effort), *words])
+        found = cfg.MODEL.TIMM.INT8, cfg.MODEL.TIMM.WINDOW, cfg.ADAPT.MIN_ITER
+        assert found == ((False, 0, 250) if name == "high" else (True, 8, 150))
+    assert not load_config(IN_DOMAIN, settings_for(scene(1000, [0, 0, 300, 300]))).MODEL.TIMM.WINDOW
 
 
 def test_only_a_few_boxes_of_in_domain_things_spare_the_shared_weights(shapes, options, tmp_path):
