@@ -1,6 +1,5 @@
 """--num-gpus, --slurm and --sbatch: where a command's jobs run."""
 
-from itertools import batched
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
@@ -58,7 +57,8 @@ class Jobs(NamedTuple):
         if not self.elsewhere:
             return model.load(), None
         executor = self.executor(cache_root() / "slurm")
-        nodes = dict(batched(executor.hardware(model.overrides), 2))
+        words = executor.hardware(model.overrides)
+        nodes = dict(zip(words[::2], words[1::2]))
         model = model._replace(overrides=[*on_device(nodes.get("MODEL.DEVICE")), *model.overrides])
         device = load_model_config(model.folder, model.overrides, model.method).MODEL.DEVICE
         here = model.load("MODEL.DEVICE", "cpu")

@@ -53,7 +53,7 @@ def open_folder(
 
 def gather(shares: Iterable[Plan], journal: Journal, out: Path) -> set[str]:
     """Take in the results of finished runs, and return the inputs that they did whole."""
-    done, failed = set(), set()
+    done, failed = set[str](), set[str]()
     for share in shares:
         records = islice(read_records(share.out / PREDICTIONS_FILE), 1, None)
         for (file, is_error), own in groupby(records, lambda r: (r["file"], "error" in r)):

@@ -202,7 +202,11 @@ def test_suggested_images_are_new_and_go_back_into_adapt(few, options, tmp_path)
     assert CliRunner().invoke(app, [*map(str, words)]).exit_code == 0
     written = read_data(tmp_path / "next").records
     assert {Path(record["file_name"]).stem for record in written} == {file.stem for file in new}
-    assert model.evaluate(tmp_path / "next").scores["F1"] > 90  # one is now a JPEG
+    for record in written:  # the converted one is now a JPEG, so its source is asked
+        (source,) = (data / "images").glob(f"{Path(record['file_name']).stem}.*")
+        boxes = np.reshape([*map(xyxy, record["annotations"])], (-1, 4))
+        assert boxes == pytest.approx(model.predict(source).pred_boxes.tensor.numpy(), abs=0.02)
+    assert any(record["annotations"] for record in written)
 
     model = fewshot.adapt(tmp_path / "next", base=tmp_path / "model", overrides=BRIEF_ADAPT)
     with pytest.raises(DapeError, match="new to the model"):

@@ -5,6 +5,7 @@ import shutil
 import tracemalloc
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import mkdtemp
 
 import pytest
 import torch
@@ -197,10 +198,10 @@ def test_results_are_not_kept_in_memory():
         predictor.model.register_forward_hook(crowd)
         gc.collect()
         tracemalloc.start()
-        run(f"out{frames}", lambda _: gc.collect(0), predictor=predictor)
+        run(mkdtemp(dir="."), lambda _: gc.collect(0), predictor=predictor)
         size = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return size
 
-    peak(2)  # fills the caches
-    assert peak(24) < peak(4) + 20 * 30_000  # an entry takes over 60 kB
+    # Caches and the interpreter's own tables grow only once.
+    assert min(peak(24), peak(24)) < peak(4) + 20 * 30_000  # an entry takes over 60 kB

@@ -4,6 +4,7 @@ import shutil
 import tracemalloc
 from itertools import chain
 from pathlib import Path
+from tempfile import mkdtemp
 from xml.etree import ElementTree
 
 import cv2
@@ -309,8 +310,14 @@ def test_results_from_before_there_were_these_options_are_taken_up():
 
 
 def test_options_reach_the_model_and_decide_whether_a_run_goes_on(loads, monkeypatch):
+    def with_masks(self, threshold):
+        thresholds.append(threshold)
+        self.adds_masks = True
+        return self
+
     thresholds = []
-    monkeypatch.setattr(Predictor, "with_masks", lambda self, t: thresholds.append(t) or self)
+    monkeypatch.setattr(Predictor, "adds_masks", False)
+    monkeypatch.setattr(Predictor, "with_masks", with_masks)
     save("DCIM/b.png", BLUE)
     command = ["predict", "m", "in", "DCIM", "TEST.SCORE_THRESH", "0.2", "--out", "out"]
     options = [["--classes", "blue,green"], ["--masks"], ["--no-pictures"]]
@@ -345,10 +352,10 @@ def test_entries_are_not_kept_in_memory():
     def peak(count):
         entries = (entry(*[{}] * 500, file="in/v.mkv") | {"frame": i} for i in range(count))
         tracemalloc.start()
-        save_formats(entries, [{"id": 1, "name": "x"}], ["coco,yolo,csv"], Path(f"out{count}"))
+        save_formats(entries, [{"id": 1, "name": "x"}], ["coco,yolo,csv"], Path(mkdtemp(dir=".")))
         size = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return size
 
-    peak(1)  # fills the caches
-    assert peak(16) < peak(6) + 10 * 70_000  # an entry takes over 140 kB
+    # Caches and the interpreter's own tables grow only once.
+    assert min(peak(16), peak(16)) < peak(6) + 10 * 70_000  # an entry takes over 140 kB
