@@ -6,6 +6,7 @@ from pathlib import Path
 import av
 import numpy as np
 from blobs import paint
+from PIL import Image
 
 X264 = {"crf": "15", "g": "10", "threads": "1"}
 
@@ -35,3 +36,15 @@ def write_clip(path, ticks, codec="libx264", size=(100, 160), sound=0, prepare=N
             frame.sample_rate, frame.pts = 48000, 0
             file.mux(audio.encode(frame) + audio.encode())
     return Path(path)
+
+
+def write_mixed_inputs():
+    """In the folder "in": a photo, a broken one, two pages, a video and a cut video."""
+    Path("in").mkdir()
+    first, second = (Image.fromarray(picture(index)) for index in range(2))
+    first.save("in/a.png")
+    Path("in/b.jpg").write_text("no picture")
+    first.save("in/c.tif", append_images=[second], save_all=True)
+    write_clip("in/d.mp4", [0, 1, 5])
+    cut = write_clip("in/e.avi", range(4), "mjpeg")
+    cut.write_bytes(cut.read_bytes()[:-3000])

@@ -9,7 +9,7 @@ import pytest
 import torch
 from blobs import blob_predictor
 from builders import CPU_FP32, SMALL_VIT, config, random_model
-from clips import picture, write_clip
+from clips import picture, write_mixed_inputs
 from PIL import Image
 from typer.testing import CliRunner
 
@@ -30,15 +30,9 @@ LOAD = partial(blob_predictor, "TEST.TILES.ALWAYS", True, masks=True)
 @pytest.fixture(autouse=True)
 def inputs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("in/more").mkdir(parents=True)
-    first, *others = (Image.fromarray(picture(index)) for index in range(3))
-    first.save("in/a.png")
-    Path("in/b.jpg").write_text("no picture")
-    first.save("in/c.tif", append_images=others[:1], save_all=True)
-    write_clip("in/d.mp4", [0, 1, 5])
-    cut = write_clip("in/e.avi", range(4), "mjpeg")
-    cut.write_bytes(cut.read_bytes()[:-3000])
-    others[1].resize((480, 300)).save("in/more/a.png")
+    write_mixed_inputs()
+    Path("in/more").mkdir()
+    Image.fromarray(picture(2)).resize((480, 300)).save("in/more/a.png")
 
 
 def run(out, shares=None, draws=True):

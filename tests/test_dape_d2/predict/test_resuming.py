@@ -10,7 +10,7 @@ from tempfile import mkdtemp
 import pytest
 import torch
 from blobs import blob_predictor
-from clips import picture, write_clip
+from clips import picture, write_clip, write_mixed_inputs
 from detectron2.structures import Instances
 from PIL import Image
 
@@ -23,17 +23,9 @@ JOURNAL = "predictions.partial.jsonl"
 
 @pytest.fixture(autouse=True)
 def inputs(tmp_path, monkeypatch):
-    """A photo, a broken one, two pages, a video, a cut video and a last photo."""
     monkeypatch.chdir(tmp_path)
-    Path("in").mkdir()
-    first, *others = (Image.fromarray(picture(index)) for index in range(3))
-    first.save("in/a.png")
-    Path("in/b.jpg").write_text("no picture")
-    first.save("in/c.tif", append_images=others[:1], save_all=True)
-    write_clip("in/d.mp4", [0, 1, 5])
-    cut = write_clip("in/e.avi", range(4), "mjpeg")
-    cut.write_bytes(cut.read_bytes()[:-3000])
-    others[1].save("in/f.png")
+    write_mixed_inputs()
+    Image.fromarray(picture(2)).save("in/f.png")
 
 
 def run(out="out", hook=None, overwrite=False, predictor=None, threshold=0.5, tiles=True):
