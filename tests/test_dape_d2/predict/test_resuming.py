@@ -180,7 +180,7 @@ def test_a_full_disk_is_named_and_leaves_no_cut_file(name):
 
 def test_results_are_not_kept_in_memory():
     def crowd(model, inputs, outputs):
-        """Entries far larger than the 100 kB by which uncollected garbage moves the peak."""
+        """Entries far larger than the noise in the peak."""
         return [{"instances": Instances.cat([outputs[0]["instances"]] * 100)}]
 
     def peak(frames):
@@ -188,11 +188,12 @@ def test_results_are_not_kept_in_memory():
         write_clip("in/a.mkv", range(frames), "ffv1", size=(64, 160))
         predictor = blob_predictor(masks=True)
         predictor.model.register_forward_hook(crowd)
-        gc.collect()
+        gc.freeze()  # so that whole collections are quick
         tracemalloc.start()
-        run(mkdtemp(dir="."), lambda _: gc.collect(0), predictor=predictor)
+        run(mkdtemp(dir="."), lambda _: gc.collect(), predictor=predictor)
         size = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
+        gc.unfreeze()
         return size
 
     # Caches and the interpreter's own tables grow only once.
