@@ -178,6 +178,8 @@ def test_a_full_disk_is_named_and_leaves_no_cut_file(name):
     assert files() == whole
 
 
+# pycocotools warns for each mask that it decodes, and pytest would keep every warning.
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:pycocotools.mask")
 def test_results_are_not_kept_in_memory():
     def crowd(model, inputs, outputs):
         """Entries far larger than the noise in the peak."""
