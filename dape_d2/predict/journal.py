@@ -44,9 +44,6 @@ class Journal:
         self._file = path.open("ab", buffering=0)
         self._file.truncate(self._size)
 
-    def __contains__(self, file: str) -> bool:
-        return file in self._spans
-
     def add(self, record: Record) -> None:
         line = rest = to_line(record)
         try:
